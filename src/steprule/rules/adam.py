@@ -1,0 +1,64 @@
+"""Adam, with AMSGrad's running maximum as an option, and AdamW."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from steprule.rules.rule import Rule, Slot
+from steprule.rules.terms import average, root
+from steprule.trace import Symbol, maximum, ratio
+
+
+def update(g: Symbol, h: Any, t: Symbol, m: Symbol, v: Symbol, w: Symbol | None) -> tuple[Symbol | None, ...]:
+    beta1, beta2 = h.betas
+    mean_correction = 1 - beta1**t if h.correct_mean else 1
+    square_correction = 1 - beta2**t if h.correct_square else 1
+    m = average(m, g, beta1)
+    q = v = average(v, g * g, beta2)
+    if w is not None and h.correct_before_maximum:
+        q = w = maximum(w, v / square_correction)
+        square_correction = 1
+    elif w is not None:
+        q = w = maximum(w, v)
+    return h.lr / mean_correction * ratio(m, root(q, h.eps_at, h, square_correction)), m, v, w
+
+
+def check(settings: Mapping[str, Any]) -> None:
+    if settings["amsgrad"] and settings["convention"] == "tf1":
+        others = ", ".join(name for name in _CONVENTIONS if name != "tf1")
+        raise ValueError(f"AMSGrad does not exist in the convention 'tf1'. It exists in: {others}")
+
+
+MOMENTS = {"m": Slot("exp_avg", relative_to="v"), "v": Slot("exp_avg_sq", "square")}
+_KERAS = {"lr": 1e-3, "eps": 1e-7, "eps_at": "uncorrected"}
+_CONVENTIONS: dict[str, dict[str, Any]] = {
+    "torch": {"lr": 1e-3},
+    "keras": _KERAS,
+    "optax": {"correct_before_maximum": True},
+    "keras_legacy": _KERAS,
+    "tf1": {"lr": 1e-3, "eps_at": "uncorrected"},
+    "textbook": {**_KERAS, "eps_at": "inside"},
+}
+_SHARED: dict[str, Any] = {
+    "state": {**MOMENTS, "w": Slot("max_exp_avg_sq", "square", when="amsgrad")},
+    "defaults": {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False},
+    "form": {
+        "eps_at": "outside",
+        "eps_root": 0.0,
+        "correct_mean": True,
+        "correct_square": True,
+        "correct_before_maximum": False,
+    },
+    "usually_zero": ("eps_root",),
+    "check": check,
+}
+
+ADAM = Rule("Adam", update, conventions=_CONVENTIONS, **_SHARED)
+ADAMW = Rule(
+    "AdamW",
+    update,
+    conventions={
+        name: {**_CONVENTIONS[name], "weight_decay": decay, "decoupled_weight_decay": True}
+        for name, decay in {"torch": 1e-2, "keras": 4e-3, "optax": 1e-4, "textbook": 4e-3}.items()
+    },
+    **_SHARED,
+)

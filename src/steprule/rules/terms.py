@@ -1,0 +1,19 @@
+"""Terms that several rules share."""
+
+from typing import Any
+
+from steprule.trace import Symbol, Value, sqrt
+
+
+def average(old: Symbol, new: Symbol, decay: Value) -> Symbol:
+    return decay * old + (1 - decay) * new
+
+
+def root(v: Symbol, eps_at: str, h: Any, correction: Value = 1) -> Symbol:
+    """The root of `v / correction`, with ε where the convention puts it."""
+    if eps_at == "inside":
+        return sqrt(v / correction + (h.eps + h.eps_root))
+    uncorrected = sqrt(v + h.eps_root * correction)
+    if eps_at == "uncorrected":
+        return (uncorrected + h.eps) / sqrt(correction)
+    return uncorrected / sqrt(correction) + h.eps

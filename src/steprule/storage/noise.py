@@ -1,0 +1,39 @@
+"""Noise for stochastic rounding. It depends only on step, parameter and element, so replicas and resumed runs agree."""
+
+from steprule.storage.array import to_int, to_real
+from steprule.trace import ELEMENT, Symbol, leaf
+
+INDEX = leaf("index", ELEMENT, "int")
+POSITION = leaf("position", kind="int")
+_GOLDEN = 0x9E3779B1
+
+
+class Noise:
+    """Each draw is uniform, and independent of other draws and other steps.
+
+    The hashing is done once per tensor. Elements walk on from that seed by the golden ratio, which costs one addition.
+    """
+
+    def __init__(self, t: Symbol) -> None:
+        self._seed = _mix(to_int(t)) + POSITION
+
+    def _draw(self) -> Symbol:
+        self._seed = _mix(self._seed + _GOLDEN)
+        return INDEX * _GOLDEN + self._seed
+
+    def bits(self, count: int) -> Symbol:
+        return _top_bits(self._draw(), count)
+
+    def centered(self) -> Symbol:
+        """From -0.5 to 0.5."""
+        return to_real(self._draw()) * 2.0**-32
+
+
+def _top_bits(x: Symbol, count: int) -> Symbol:
+    return (x >> (32 - count)) & (2**count - 1)
+
+
+def _mix(x: Symbol) -> Symbol:
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        x = (x ^ _top_bits(x, 16)) * multiplier
+    return x ^ _top_bits(x, 16)

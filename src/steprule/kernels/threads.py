@@ -1,0 +1,72 @@
+"""When a step may use Numba's threads. With OpenMP they are the threads that torch has just used for `backward`."""
+
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import numba
+
+ELEMENTS_PER_THREAD = 32768
+# A generous bound on serial time. A parallel step that takes longer was waiting for a core.
+_SERIAL_SECONDS_PER_ELEMENT = 2e-9
+_STALL_SECONDS, _LONG_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 5e-4, 1e-2, 1.0
+
+
+class _Pool:
+    def __init__(self) -> None:
+        # Some of Numba's threading layers abort when two threads enter at once.
+        self.lock = threading.Lock()
+        self.serial_until = 0.0
+
+
+_pool = _Pool()
+_WHOLE_POOL = nullcontext()
+if hasattr(os, "register_at_fork"):
+    # OpenMP's threads do not survive a fork.
+    os.register_at_fork(after_in_child=lambda: setattr(_pool, "serial_until", float("inf")))
+
+
+@cache
+def _start() -> None:
+    # Starting the pool resets OpenMP's thread count, which torch shares, but only for the thread that does it.
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    starter = threading.Thread(target=numba.get_num_threads)
+    starter.start()
+    starter.join()
+    # It also settles the start method, which the user may yet want to choose.
+    multiprocessing.set_start_method(start_method, force=True)
+
+
+@contextmanager
+def _team_of(threads: int) -> Iterator[None]:
+    before = numba.get_num_threads()
+    numba.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        numba.set_num_threads(before)
+
+
+def run_in_parallel(load: Callable[[], Callable[..., Any]], args: tuple[Any, ...], elements: int, limit: int) -> Any:
+    """Calls `load()(*args, threads)`, or gives None where a serial call is the better choice."""
+    threads = min(limit, numba.config.NUMBA_NUM_THREADS, elements // ELEMENTS_PER_THREAD)
+    serial_seconds = elements * _SERIAL_SECONDS_PER_ELEMENT
+    if threads < 2 or time.perf_counter() < _pool.serial_until or _pool.lock.locked():
+        return None
+    with _pool.lock:
+        _start()
+        function = load()
+        began = time.perf_counter()
+        # A team of the caller's size spares OpenMP from resizing it twice a step.
+        with _team_of(limit) if limit < numba.config.NUMBA_NUM_THREADS else _WHOLE_POOL:
+            result = function(*args, threads)
+        ended = time.perf_counter()
+    stall = ended - began - serial_seconds
+    if stall > _STALL_SECONDS and serial_seconds < _LONG_STEP_SECONDS:
+        _pool.serial_until = ended + min(20 * stall, _LONGEST_PAUSE_SECONDS)
+    return result

@@ -1,0 +1,80 @@
+"""The settings that belong to the engine, not to a rule, and how a group's settings are completed."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from steprule.rules import Rule
+from steprule.rules.settings import check_setting
+
+# Of checkpoints. It stands in each group, because some tools keep nothing but groups and state.
+FORMAT_VERSION = 1
+OPTIONS: dict[str, Any] = {"state_dtype": None, "lazy": False, "max_grad_norm": None, "accumulate": 1}
+# These act on all groups at once.
+SHARED_OPTIONS = ("max_grad_norm", "accumulate")
+
+
+def complete(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's settings: those given, and the convention's defaults for the rest."""
+    settings = {**rule.defaults(given["convention"]), **OPTIONS, "format_version": FORMAT_VERSION, **given}
+    settings["state_dtype"] = state_dtype_name(settings["state_dtype"])
+    rule.check_values(rule.settings(settings["convention"], settings))
+    check_options(settings)
+    return settings
+
+
+def constructor_defaults(rule: Rule, given: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """`flags` are the front end's own arguments, with their defaults."""
+    known = {*rule.settings(given["convention"], {}), *OPTIONS, *flags}
+    for name in given.keys() - known:
+        raise TypeError(f"{rule.name} got an unexpected keyword argument {name!r}")
+    defaults = complete(rule, {**flags, **given})
+    if rule.check:
+        rule.check(rule.settings(defaults["convention"], defaults))
+    return defaults
+
+
+def new_group(
+    rule: Rule, group: Mapping[str, Any], defaults: Mapping[str, Any], given: Mapping[str, Any], others: Sequence[Any]
+) -> dict[str, Any]:
+    """A group with a convention of its own takes that convention's defaults for whatever the constructor left out."""
+    same = group.get("convention", defaults["convention"]) == defaults["convention"]
+    inherited = (
+        defaults
+        if same
+        else {
+            name: value
+            for name, value in defaults.items()
+            if name in given or name not in rule.numbers.keys() | rule.switches
+        }
+    )
+    settings = complete(rule, {**inherited, **group})
+    if others:
+        check_shared_options(others[0], settings)
+    return settings
+
+
+def state_dtype_name(dtype: Any) -> str | None:
+    """None for plain state. A framework's own dtype object is as good as its name."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if dtype is not None and name not in ("float32", "bfloat16", "int8"):
+        raise ValueError(f"Invalid state_dtype value: {dtype!r}. Choose 'float32', 'bfloat16' or 'int8'")
+    return None if dtype is None else name
+
+
+def check_options(group: Mapping[str, Any]) -> None:
+    state_dtype_name(group["state_dtype"])
+    check_setting("max_grad_norm", group["max_grad_norm"])
+    if not isinstance(group["accumulate"], Integral) or group["accumulate"] < 1:
+        raise ValueError(f"Invalid accumulate value: {group['accumulate']!r}. It must be a whole number, 1 or more")
+    if group["lazy"] and group["accumulate"] > 1:
+        raise ValueError("lazy=True cannot be combined with accumulate, because the sum of a window is dense")
+
+
+def check_shared_options(first: Mapping[str, Any], group: Mapping[str, Any]) -> None:
+    for name in SHARED_OPTIONS:
+        if group[name] != first[name]:
+            raise ValueError(
+                f"{name} acts on all groups together, so it must be the same in each: "
+                f"found {first[name]} and {group[name]}"
+            )

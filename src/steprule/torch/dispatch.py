@@ -1,0 +1,36 @@
+"""Lets `step` skip torch's wrapper for hooks and profiling while neither is in use. It costs as much as a small step."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# These names are private. Without them, every step takes torch's own wrapper.
+_module = sys.modules[torch.optim.Optimizer.__module__]
+_global_pre_hooks = getattr(_module, "_global_optimizer_pre_hooks", True)
+_global_post_hooks = getattr(_module, "_global_optimizer_post_hooks", True)
+is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+# The public form imports the whole compiler at once.
+outside_compiler = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
+
+
+def with_hooks(step: Method) -> Method:
+    hooked_step = torch.optim.Optimizer.profile_hook_step(step)
+
+    @outside_compiler
+    @functools.wraps(step)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own_hooks = getattr(self, "_optimizer_step_pre_hooks", True) or getattr(
+            self, "_optimizer_step_post_hooks", True
+        )
+        # torch wraps the step of a subclass itself.
+        if (own_hooks or _global_pre_hooks or _global_post_hooks or is_profiling()) and type(self).step is wrapper:
+            return hooked_step(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    wrapper.hooked = True
+    return cast(Method, wrapper)

@@ -1,0 +1,184 @@
+"""A torch.optim.Optimizer whose step is run by the engine."""
+
+import sys
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+
+from steprule.engine import checkpoint, report
+from steprule.engine.engine import Engine
+from steprule.engine.options import constructor_defaults, new_group
+from steprule.rules import Rule
+from steprule.torch.backward import check_backward_settings, hook_group
+from steprule.torch.dispatch import is_profiling, outside_compiler, with_hooks
+from steprule.torch.host import TorchHost, device_route
+from steprule.torch.shards import enclosing_partition
+
+_FLAGS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+
+class RuleOptimizer(torch.optim.Optimizer):
+    rule: ClassVar[Rule]
+
+    def _configure(self, params: Any, given: dict[str, Any]) -> None:
+        self._in_backward, self._given = given.pop("step_in_backward", False), given
+        defaults = constructor_defaults(self.rule, given, _FLAGS)
+        if defaults["fused"] and defaults["differentiable"]:
+            raise RuntimeError("`fused` does not support `differentiable`")
+        if defaults["fused"] and defaults["foreach"]:
+            raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+        self._engine = Engine(self.rule, TorchHost(enclosing_partition()), defaults)
+        torch.optim.Optimizer.__init__(self, params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            settings = new_group(self.rule, param_group, self.defaults, self._given, self.param_groups)
+            if self._in_backward:
+                check_backward_settings(settings)
+            param_group.update(settings)
+        super().add_param_group(param_group)
+        if param_group["capturable"]:
+            _keep_rate_on_device(param_group)
+        if self._in_backward:
+            hook_group(self, len(self.param_groups) - 1)
+
+    @with_hooks
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient. Gives the closure's loss, if there is a closure."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._run(flush=False)
+        return loss
+
+    @outside_compiler
+    def flush(self) -> None:
+        """With `accumulate`, applies the mean of a window that is not full, such as the last of an epoch."""
+        if self.param_groups[0].get("accumulate", 1) > 1:
+            self._run(flush=True)
+
+    def _run(self, flush: bool) -> None:
+        groups = self.param_groups
+        members = [group["params"] for group in groups]
+        params = members[0] if len(members) == 1 else list(chain.from_iterable(members))
+        grads = [None] * len(params) if flush else [param.grad for param in params]
+        scaling = self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else (1.0, False)
+        was_enabled = torch.is_grad_enabled()
+        try:
+            torch.set_grad_enabled(self.defaults["differentiable"])
+            self._engine.step(groups, members, params, grads, self.state, *scaling, flush)
+        finally:
+            torch.set_grad_enabled(was_enabled)
+
+    def _scaling(self, params: list[torch.Tensor]) -> tuple[Any, Any]:
+        """GradScaler's scale and overflow flag. They stay on the device where a kernel can read them there."""
+        if self._in_backward and hasattr(self, "found_inf"):
+            raise RuntimeError("step_in_backward cannot be used with GradScaler, which finds overflows too late")
+        host = self._engine.host
+        scale, overflow = host.local(getattr(self, "grad_scale", None)), host.local(getattr(self, "found_inf", 0))
+        device = overflow.device if host.is_array(overflow) else params[0].device if params else torch.device("cpu")
+        if device_route(device)[0] != "gpu":
+            return 1.0 if scale is None else float(scale), bool(overflow)
+        if not host.is_array(overflow):
+            if self.param_groups[0]["accumulate"] == 1:
+                return 1.0, False
+            # A CUDA graph must count the window on the device.
+            overflow = torch.zeros((), device=device)
+        return 1.0 if scale is None else scale.reshape(()).double(), overflow.reshape(()) != 0
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Lightning refuses to clip for an optimizer that says yes. Told no, it unscales first, which works as well.
+        return "lightning" not in sys._getframe(1).f_globals.get("__name__", "")
+
+    @outside_compiler
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none or is_profiling():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """With `max_grad_norm`, the norm before clipping at the last update, or None before the first."""
+        norm = self._engine.grad_norm
+        return (
+            norm
+            if norm is None
+            else norm.clone()
+            if isinstance(norm, torch.Tensor)
+            else torch.tensor(norm, dtype=torch.float64, device="cpu")
+        )
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped for a norm that was not finite, or for GradScaler's overflow."""
+        return self._engine.skipped_steps()
+
+    @torch.no_grad()
+    def explain(self) -> str:
+        """For each group: the rule, the convention, the path taken and why, and the bytes of state."""
+        return report.explain(self._engine, self.param_groups, self.state)
+
+    @outside_compiler
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Checks all of it first, then takes a copy. torch would cast float32 state to a 16-bit weight's dtype."""
+        params = [param for group in self.param_groups for param in group["params"]]
+        states: list[dict[str, Any]] = []
+
+        def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, states[:] = checkpoint.restore(self.rule, self._engine.router, self.param_groups, saved)
+            keys = {key for group in groups for key in group["params"]}
+            return {
+                "param_groups": groups,
+                "state": {key: value for key, value in saved["state"].items() if key not in keys},
+            }
+
+        def install(_: Any) -> None:
+            self.state.update((param, state) for param, state in zip(params, states, strict=True) if state)
+
+        # The user's own hooks run before the first of these and after the second.
+        with (
+            self.register_load_state_dict_pre_hook(convert),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            if group["capturable"]:
+                _keep_rate_on_device(group)
+
+    @torch.no_grad()
+    def plain_state_dict(self) -> dict[str, Any]:
+        """A checkpoint that torch.optim can load, whatever the storage format."""
+        return checkpoint.plain(self.rule, self._engine.router, self.param_groups, self.state_dict())
+
+    def __getstate__(self) -> dict[str, Any]:
+        skips = self._engine.overflows, self._engine.bad_norms
+        return {**super().__getstate__(), "_given": self._given, "_in_backward": self._in_backward, "_skips": skips}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "_skips"})
+        if "_engine" in vars(self):
+            self._engine.plan = None
+            return
+        self._engine = Engine(self.rule, TorchHost(), self.defaults)
+        self._engine.overflows, self._engine.bad_norms = state["_skips"]
+        for index in range(len(self.param_groups) if self._in_backward else 0):
+            hook_group(self, index)
+
+
+def _keep_rate_on_device(group: dict[str, Any]) -> None:
+    """Schedulers write into a tensor rate in place, which is how a replayed CUDA graph sees them."""
+    devices = [param.device for param in group["params"] if param.is_cuda]
+    if devices:
+        rate = group["lr"]
+        group["lr"] = (
+            rate.to(devices[0])
+            if isinstance(rate, torch.Tensor)
+            else torch.tensor(rate, dtype=torch.float64, device=devices[0])
+        )

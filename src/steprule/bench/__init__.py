@@ -1,0 +1,1 @@
+"""`steprule bench`: step times on this machine beside the installed peers."""

@@ -1,0 +1,138 @@
+"""Each convention's recurrence in plain float64, written apart from the library so that it cannot share its bugs."""
+
+import numpy as np
+
+ALL = ("torch", "keras", "optax", "keras_legacy", "tf1", "textbook")
+EXISTS = {
+    "SGD": ALL,
+    "Adagrad": ALL,
+    "RMSprop": ALL,
+    "Adam": ALL,
+    "AdamW": ("torch", "keras", "optax", "textbook"),
+    "Adamax": ("torch", "keras", "optax", "keras_legacy", "textbook"),
+    "NAdam": ("torch", "keras", "optax", "keras_legacy", "tf1"),
+    "NAdamax": ("torch", "keras", "optax", "keras_legacy"),
+}
+
+
+class Recurrence:
+    """One parameter's run. Settings take torch's names, and `eps` must be given where it matters."""
+
+    def __init__(self, name, p, convention="torch", **settings):
+        self.name, self.convention, self.settings = name, convention, settings
+        self.p, self.t, self.P = np.array(p, np.float64), 0, 1.0
+        self.m = self.w = self.b = 0.0
+        first = {"Adagrad": 0.1 * (convention != "torch"), "RMSprop": 1.0 * (convention == "tf1")}.get(name, 0.0)
+        self.v = settings.get("initial_accumulator_value", first)
+
+    def step(self, g, lr=None):
+        get = self.settings.get
+        lr = get("lr") if lr is None else lr
+        g = np.array(g, np.float64)
+        if get("max_grad_value"):
+            g = np.clip(g, -get("max_grad_value"), get("max_grad_value"))
+        g = -g if get("maximize") else g
+        usual_decay = {"torch": 1e-2, "optax": 1e-4}.get(self.convention, 4e-3) if self.name == "AdamW" else 0
+        decay = get("weight_decay", usual_decay)
+        if get("decoupled_weight_decay", self.name == "AdamW" or self.convention in ("keras", "optax", "textbook")):
+            self.p = self.p * (1 - lr * decay)
+        else:
+            g = g + decay * self.p
+        self.t += 1
+        self.p = self.p - getattr(self, self.name.lower().removesuffix("w"))(g, lr, get("eps", 1e-8))
+        return self.p
+
+    def sgd(self, g, lr, eps):
+        mu, nesterov = self.settings.get("momentum", 0), self.settings.get("nesterov")
+        if not mu:
+            return lr * g
+        damped = g if self.t == 1 else (1 - self.settings.get("dampening", 0)) * g
+        if self.convention in ("torch", "optax", "tf1"):
+            self.b = mu * self.b + damped
+            return lr * (g + mu * self.b) if nesterov else lr * self.b
+        self.b = mu * self.b - lr * damped
+        return lr * g - mu * self.b if nesterov else -self.b
+
+    def adagrad(self, g, lr, eps):
+        self.v = self.v + g**2
+        lr = lr / (1 + (self.t - 1) * self.settings.get("lr_decay", 0))
+        outside = self.convention in ("torch", "keras_legacy")
+        return lr * g / (np.sqrt(self.v) + eps if outside else np.sqrt(self.v + eps))
+
+    def rmsprop(self, g, lr, eps):
+        rho = self.settings.get("alpha", 0.99 if self.convention == "torch" else 0.9)
+        mu = self.settings.get("momentum", 0)
+        q = self.v = rho * self.v + (1 - rho) * g**2
+        if self.settings.get("centered"):
+            self.m = rho * self.m + (1 - rho) * g
+            q = self.v - self.m**2
+        outside = self.convention == "torch" or (self.convention == "keras_legacy" and not mu)
+        u = g / (np.sqrt(q) + eps if outside else np.sqrt(q + eps))
+        if self.convention == "torch":
+            self.b = mu * self.b + u
+            return lr * self.b
+        self.b = mu * self.b + lr * u
+        return self.b
+
+    def _moments(self, g):
+        beta1, beta2 = self.settings.get("betas", (0.9, 0.999))
+        self.m = beta1 * self.m + (1 - beta1) * g
+        return beta1, beta2, 1 - beta1**self.t, 1 - beta2**self.t
+
+    def adam(self, g, lr, eps):
+        _, beta2, B1, B2 = self._moments(g)
+        v = self.v = beta2 * self.v + (1 - beta2) * g**2
+        if self.settings.get("amsgrad"):
+            self.w = np.maximum(self.w, v / B2 if self.convention == "optax" else v)
+            v = self.w * B2 if self.convention == "optax" else self.w
+        if self.convention in ("torch", "optax"):
+            return lr * (self.m / B1) / (np.sqrt(v / B2) + eps)
+        if self.convention == "textbook":
+            return lr * (self.m / B1) / np.sqrt(v / B2 + eps)
+        return lr * np.sqrt(B2) / B1 * self.m / (np.sqrt(v) + eps)
+
+    def _max_norm(self, g, beta2, eps):
+        if self.convention in ("torch", "optax"):
+            self.v = np.maximum(beta2 * self.v, np.abs(g) + eps)
+            return self.v
+        self.v = np.maximum(beta2 * self.v, np.abs(g))
+        return self.v + eps
+
+    def adamax(self, g, lr, eps):
+        _, beta2, B1, _ = self._moments(g)
+        return lr / B1 * self.m / self._max_norm(g, beta2, eps)
+
+    def _look_ahead(self, g):
+        beta1, beta2, B1, B2 = self._moments(g)
+        if self.convention == "optax":
+            A, C = beta1 / (1 - beta1 ** (self.t + 1)), (1 - beta1) / B1
+        elif self.convention == "tf1":
+            A, C = beta1 / B1, (1 - beta1) / B1
+        else:
+            psi = self.settings.get("momentum_decay", 1.0 if self.convention == "keras" else 0.004)
+            mu = beta1 * (1 - 0.5 * 0.96 ** (psi * self.t))
+            following = beta1 * (1 - 0.5 * 0.96 ** (psi * (self.t + 1)))
+            self.P *= mu
+            A, C = following / (1 - self.P * following), (1 - mu) / (1 - self.P)
+        return A * self.m + C * g, beta2, B2
+
+    def nadam(self, g, lr, eps):
+        numerator, beta2, B2 = self._look_ahead(g)
+        self.v = beta2 * self.v + (1 - beta2) * g**2
+        if self.convention == "tf1":
+            return lr * numerator * np.sqrt(B2) / (np.sqrt(self.v) + eps)
+        return lr * numerator / (np.sqrt(self.v / B2) + eps)
+
+    def nadamax(self, g, lr, eps):
+        numerator, beta2, _ = self._look_ahead(g)
+        return lr * numerator / self._max_norm(g, beta2, eps)
+
+
+def rough_gradients(steps, size, seed=0):
+    """Scales from 1e-5 to 3, and a tenth exactly zero."""
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(steps, size)) * np.geomspace(1e-5, 3, size) * (rng.random((steps, size)) > 0.1)
+
+
+def falling_rate(step, first=1e-2):
+    return first / (1 + step / 50)

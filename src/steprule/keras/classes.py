@@ -1,0 +1,166 @@
+"""The optimizers, under Keras's names. The defaults shown are those of the Keras convention."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast
+
+import keras
+
+from steprule.engine.signatures import Convention, Init
+from steprule.rules import RULES, Rule
+
+if TYPE_CHECKING or keras.config.backend() == "torch":
+    from steprule.keras.on_torch import BackendOptimizer
+elif keras.config.backend() == "tensorflow":
+    from steprule.keras.on_tensorflow import BackendOptimizer
+else:
+    from steprule.keras.on_jax import BackendOptimizer
+
+Rate = float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
+Class = TypeVar("Class", bound=type[BackendOptimizer])
+_CLASSES: dict[Rule, type[BackendOptimizer]] = {}
+
+
+class Options(TypedDict, total=False):
+    """What every optimizer takes by name."""
+
+    convention: Convention
+    lr: Rate
+    decoupled_weight_decay: bool
+    maximize: bool
+    clipnorm: float | None
+    clipvalue: float | None
+    global_clipnorm: float | None
+    use_ema: bool
+    ema_momentum: float
+    ema_overwrite_frequency: int | None
+    loss_scale_factor: float | None
+    gradient_accumulation_steps: int | None
+    name: str | None
+
+
+def _passes_given(init: Init) -> Init:
+    """The defaults in a signature are for reading: the convention fills in what the caller left out."""
+
+    @functools.wraps(init)
+    def configure(self: BackendOptimizer, *args: Any, **kwargs: Any) -> None:
+        _, *given = inspect.signature(init).bind(self, *args, **kwargs).arguments.items()
+        self._configure({name: value for name, value in given if name != "options"} | kwargs)
+
+    return cast(Init, configure)
+
+
+def _register(cls: Class) -> Class:
+    _CLASSES[cls.rule] = cls
+    # A user's rule that takes a built-in one's name must not replace it in saved models.
+    package = "steprule" if cls.rule in RULES.values() else "steprule.from_rule"
+    return keras.saving.register_keras_serializable(package)(cls)
+
+
+@_register
+class SGD(BackendOptimizer):
+    """Gradient descent, with classical or Nesterov momentum."""
+
+    rule = RULES["sgd"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.01, momentum: float = 0.0, nesterov: bool = False,
+        weight_decay: float | None = None, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Adagrad(BackendOptimizer):
+    """Divides by the root of the sum of all squared gradients."""
+
+    rule = RULES["adagrad"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, initial_accumulator_value: float = 0.1, epsilon: float = 1e-7,
+        weight_decay: float | None = None, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class RMSprop(BackendOptimizer):
+    """Divides by the root of a moving average of squared gradients."""
+
+    rule = RULES["rmsprop"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, rho: float = 0.9, momentum: float = 0.0, epsilon: float = 1e-7,
+        centered: bool = False, weight_decay: float | None = None, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Adam(BackendOptimizer):
+    """RMSprop with momentum, both corrected for starting at zero."""
+
+    rule = RULES["adam"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-7,
+        amsgrad: bool = False, weight_decay: float | None = None, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
+    rule = RULES["adamw"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, weight_decay: float | None = 0.004, beta_1: float = 0.9,
+        beta_2: float = 0.999, epsilon: float = 1e-7, amsgrad: bool = False, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class _TwoMoments(BackendOptimizer):
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-7,
+        weight_decay: float | None = None, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Adamax(_TwoMoments):
+    """Adam with a decaying maximum in place of the root mean square."""
+
+    rule = RULES["adamax"]
+
+
+@_register
+class Nadam(_TwoMoments):
+    """Adam with Nesterov's look-ahead."""
+
+    rule = RULES["nadam"]
+
+
+@_register
+class Nadamax(_TwoMoments):
+    """Nesterov's look-ahead over Adamax's denominator."""
+
+    rule = RULES["nadamax"]
+
+
+class _Custom(BackendOptimizer):
+    @_passes_given
+    def __init__(self, learning_rate: Rate | None = None, **options: Any) -> None:
+        """Takes the rule's settings by name."""
+
+
+def from_rule(rule: Rule) -> type[Any]:
+    """The class for any rule. Each class takes torch's names too: `from_rule(LION)(lr=1e-4, betas=(0.9, 0.99))`.
+
+    Call it before loading a saved model that uses the class.
+    """
+    return _CLASSES.get(rule) or _register(type(rule.name, (_Custom,), {"rule": rule, "__module__": __name__}))

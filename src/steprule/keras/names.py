@@ -1,0 +1,64 @@
+"""Keras's names for a rule's settings, and the order in which Keras keeps its state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from steprule.kernels.functional import HALVES
+from steprule.rules import Recipe, Rule
+from steprule.storage.weights import REMAINDER
+
+_KERAS_NAMES = {"lr": ("learning_rate",), "eps": ("epsilon",), "alpha": ("rho",), "betas": ("beta_1", "beta_2")}
+
+
+def spellings(rule: Rule) -> dict[str, tuple[str, ...]]:
+    """For each setting, its name in Keras, or the name of each of its numbers."""
+    return {
+        name: _KERAS_NAMES[name] if len(_KERAS_NAMES.get(name, ())) == (rule.numbers.get(name) or 1) else (name,)
+        for name in (*rule.numbers, *rule.switches)
+    }
+
+
+def take_settings(rule: Rule, convention: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Removes the rule's settings from `arguments`, in either spelling, and gives them under torch's names."""
+    usual, given = rule.settings(convention, {}), {}
+    for name, spelling in spellings(rule).items():
+        spelled = [word for word in spelling if word in arguments and word != name]
+        if name in arguments:
+            if spelled:
+                raise TypeError(f"{name} means {' and '.join(spelling)}: give only one of them")
+            given[name] = arguments.pop(name)
+        elif spelled and len(spelling) > 1:
+            given[name] = tuple(map(arguments.pop, spelling, usual[name]))
+        elif spelled:
+            given[name] = arguments.pop(spelled[0])
+    return given
+
+
+def in_keras_names(rule: Rule, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        word: value
+        for name, spelling in spellings(rule).items()
+        if name in settings
+        for word, value in zip(spelling, settings[name] if len(spelling) > 1 else [settings[name]], strict=True)
+    }
+
+
+def dtype_of(variable: Any) -> str:
+    return keras.backend.standardize_dtype(variable.dtype)
+
+
+def state_order(recipe: Recipe, variables: Sequence[Any], remainders: bool = True) -> list[tuple[str, int | None]]:
+    """The key of each state variable, and the index of the weight that it serves, or None for a scalar slot.
+
+    It is the stock optimizers' order, so that their saved weights load. Remainders come last.
+    """
+    slots = [recipe.rule.state[name] for name in recipe.slots]
+    stepped = [at for at, variable in enumerate(variables) if not getattr(variable, "overwrite_with_gradient", False)]
+    return [
+        *((slot.key, at) for at in stepped for slot in slots if slot.kind != "scalar" and not slot.when),
+        *((slot.key, at) for slot in slots if slot.kind != "scalar" and slot.when for at in stepped),
+        *((slot.key, None) for slot in slots if slot.kind == "scalar"),
+        *((REMAINDER, at) for at in stepped if remainders and dtype_of(variables[at]) in HALVES),
+    ]

@@ -1,0 +1,46 @@
+"""On TensorFlow, the step is array operations in the graph."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import tensorflow as tf
+
+from steprule.keras.optimizer import RuleOptimizer
+
+
+def _matched(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow would read a Python number as 32 bits wide, whatever the other operand."""
+
+    def call(*args: Any) -> Any:
+        *condition, a, b = args
+        dtype = a.dtype if tf.is_tensor(a) else b.dtype if tf.is_tensor(b) else None
+        return operation(*condition, tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype))
+
+    return call
+
+
+class _TensorFlow:
+    xp = SimpleNamespace(
+        **{name: getattr(tf.math, name) for name in ("abs", "sqrt", "exp", "expm1", "log")},
+        **{name: _matched(getattr(tf, name)) for name in ("maximum", "minimum", "where")},
+        zeros_like=tf.zeros_like,
+    )
+
+    def __init__(self) -> None:
+        self.overrides: dict[str, Callable[..., Any]] = {
+            "ratio": _matched(tf.math.divide_no_nan),
+            "shl": _matched(tf.bitwise.left_shift),
+            "shr": _matched(tf.bitwise.right_shift),
+            "view": tf.bitcast,
+            "to_bits": lambda x: tf.bitcast(x, tf.int32),
+            "from_bits": lambda bits: tf.bitcast(bits, tf.float32),
+        }
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        # Converting first makes an embedding's IndexedSlices dense, with repeated rows summed.
+        return tf.cast(tf.convert_to_tensor(x, dtype_hint=dtype), dtype)
+
+
+class BackendOptimizer(RuleOptimizer):
+    library = _TensorFlow()

@@ -1,0 +1,112 @@
+"""On torch, the engine steps the Keras variables' own tensors with the fused kernels."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+from steprule.engine.engine import Engine
+from steprule.engine.options import complete
+from steprule.keras.names import spellings
+from steprule.keras.optimizer import RuleOptimizer
+from steprule.kernels.program import STEP
+from steprule.torch.dispatch import outside_compiler
+from steprule.torch.host import TorchHost, device_route
+
+
+class _Torch(TorchHost):
+    def cast(self, x: Any, dtype: str) -> Any:
+        return torch.as_tensor(x, dtype=getattr(torch, dtype))
+
+
+class BackendOptimizer(RuleOptimizer):
+    library = _Torch()
+    _fused: "FusedStep | None" = None
+
+    @outside_compiler
+    def _backend_update_step(self, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
+        with torch.no_grad():
+            if in_stateless_scope():
+                return super()._backend_update_step(grads, trainable_variables, learning_rate)
+            if self._fused is None:
+                self._fused = FusedStep(self)
+            self._fused(self, grads, trainable_variables, learning_rate)
+
+    def _backend_increment_gradient_accumulators(self, grads: Any, acc_grads: Any) -> None:
+        if in_stateless_scope():
+            return super()._backend_increment_gradient_accumulators(grads, acc_grads)
+        with torch.no_grad():
+            torch._foreach_add_([total.value for total in acc_grads], grads)
+
+    def _backend_reset_gradient_accumulators(self) -> None:
+        if in_stateless_scope():
+            return super()._backend_reset_gradient_accumulators()
+        torch._foreach_zero_([total.value for total in self._accumulated_gradients])
+
+
+class FusedStep:
+    """Keras assigns to a variable in place, so its tensor is looked up once. Weights without decay form a second group."""
+
+    def __init__(self, optimizer: RuleOptimizer) -> None:
+        variables, held = optimizer._trainable_variables, optimizer.held
+        decays = list(map(optimizer._use_weight_decay, variables))
+        order = sorted(range(len(variables)), key=lambda at: not decays[at])
+        self._places = {id(variables[at]): place for place, at in enumerate(order)}
+        self._params = [variables[at].value for at in order]
+        self._members = [self._params[: sum(decays)], self._params[sum(decays) :]]
+        self._names = [variables[at].path for at in order]
+        self._tensors = [{key: variable.value for key, variable in held.arrays[at].items()} for at in order]
+        self._scalars = {key: variable.value for key, variable in held.scalars.items()}
+        self._iterations = optimizer._iterations.value
+        # The engine counts for each weight and Keras for the optimizer, so each weight gets a copy before the step.
+        device = self._params[0].device if device_route(self._params[0].device)[0] == "gpu" else "cpu"
+        self._counters = {
+            key: torch.zeros(len(order), dtype=torch.float64, device=device) for key in (STEP.key, *self._scalars)
+        }
+        self._state = {param: dict(tensors) for param, tensors in zip(self._params, self._tensors, strict=True)}
+        for key, counters in self._counters.items():
+            for param, counter in zip(self._params, counters.unbind(), strict=True):
+                self._state[param][key] = counter
+        words = [word for name, spelling in spellings(optimizer.rule).items() if name != "lr" for word in spelling]
+        self._read_attributes = attrgetter("convention", *words)
+        self._regroup(optimizer)
+
+    def _regroup(self, optimizer: RuleOptimizer) -> None:
+        settings = complete(optimizer.rule, {**optimizer._checked_for_step(), "lr": 0.0})
+        split = len(self._members[0])
+        self._groups = [
+            {**settings, "param_names": self._names[:split]},
+            {**settings, "param_names": self._names[split:], "weight_decay": 0},
+        ]
+        self._attributes = self._read_attributes(optimizer)
+        if "_engine" not in vars(self):
+            self._engine = Engine(optimizer.rule, TorchHost(), settings)
+
+    def __call__(self, optimizer: RuleOptimizer, grads: Any, variables: Any, learning_rate: Any) -> None:
+        if self._read_attributes(optimizer) != self._attributes:
+            self._regroup(optimizer)
+        ordered, places = [None] * len(self._params), self._places
+        for variable, grad in zip(variables, grads, strict=True):
+            ordered[places[id(variable)]] = grad
+        rate = getattr(learning_rate, "_value", learning_rate)
+        self._groups[0]["lr"] = self._groups[1]["lr"] = rate if self._engine.host.is_on_device(rate) else float(rate)
+        window = optimizer.gradient_accumulation_steps
+        self._counters[STEP.key].copy_(self._iterations // window if window else self._iterations)
+        for key, scalar in self._scalars.items():
+            self._counters[key].copy_(scalar)
+        plan = self._engine.plan
+        self._engine.step(self._groups, self._members, self._params, ordered, self._state)
+        stepped = self._state[self._params[places[id(variables[0])]]]
+        for key, scalar in self._scalars.items():
+            scalar.copy_(stepped[key])
+        if self._engine.plan is not plan:
+            self._adopt_moved_state()
+
+    def _adopt_moved_state(self) -> None:
+        """A new plan copies any state that is not laid out like its weight. The Keras variable must follow it."""
+        for param, tensors in zip(self._params, self._tensors, strict=True):
+            state = self._state[param]
+            for key, tensor in tensors.items():
+                if state[key] is not tensor:
+                    tensor.data, state[key] = state[key], tensor

@@ -1,0 +1,159 @@
+"""The constructors. None stands for the convention's default, since `optax.inject_hyperparams` passes every argument."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from steprule.engine.signatures import Convention
+from steprule.optax.transformation import RuleTransformation, transformation
+from steprule.rules import RULES, Rule
+
+
+Number = jax.typing.ArrayLike | None
+Rate = jax.typing.ArrayLike | optax.Schedule | None
+DType = jax.typing.DTypeLike | None
+
+
+def from_rule(rule: Rule) -> Callable[..., RuleTransformation]:
+    """A constructor that takes any rule's settings by torch's names: `from_rule(LION)(1e-4, betas=(0.9, 0.99))`."""
+
+    def construct(
+        learning_rate: Rate = None, *, convention: Convention = "optax", mask: Any = None, **settings: Any
+    ) -> RuleTransformation:
+        if learning_rate is not None:
+            if settings.get("lr") is not None:
+                raise TypeError("lr means learning_rate: give only one of them")
+            settings["lr"] = learning_rate
+        return transformation(rule, convention, settings, mask)
+
+    # `optax.inject_hyperparams` sees only named arguments.
+    signature = inspect.signature(construct)
+    named = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+        for name in (*rule.numbers, *rule.switches)
+    ]
+    vars(construct)["__signature__"] = signature.replace(parameters=[*signature.parameters.values()][:-1] + named)
+    construct.__name__ = construct.__qualname__ = rule.name.lower()
+    return construct
+
+
+def sgd(
+    learning_rate: Rate = None, momentum: Number = None, nesterov: bool = False, accumulator_dtype: DType = None, *,
+    convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Gradient descent, with classical or Nesterov momentum."""
+    given = {"lr": learning_rate, "momentum": momentum, "nesterov": nesterov}
+    return transformation(RULES["sgd"], convention, given, slot_dtypes={"momentum_buffer": accumulator_dtype})
+
+
+def adagrad(
+    learning_rate: Rate = None, initial_accumulator_value: Number = None, eps: Number = None, *,
+    convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Divides by the root of the sum of all squared gradients. In optax, the sum starts at 0.1 and eps=1e-7."""
+    given = {"lr": learning_rate, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
+    return transformation(RULES["adagrad"], convention, given)
+
+
+def rmsprop(
+    learning_rate: Rate = None, decay: Number = None, eps: Number = None, initial_scale: Number = None,
+    eps_in_sqrt: bool | None = None, centered: bool = False, momentum: Number = None, nesterov: bool = False,
+    bias_correction: bool = False, *, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Divides by the root of a moving average of squared gradients. In optax, decay=0.9 and eps=1e-8, inside the root."""
+    given = {"lr": learning_rate, "alpha": decay, "eps": eps, "initial_accumulator_value": initial_scale}
+    given |= {"centered": centered, "momentum": momentum, "nesterov": nesterov, "bias_correction": bias_correction}
+    eps_at = None if eps_in_sqrt is None else "inside" if eps_in_sqrt else "outside"
+    return transformation(RULES["rmsprop"], convention, {**given, "eps_at": eps_at})
+
+
+def adam(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, eps_root: Number = None,
+    mu_dtype: DType = None, *, nesterov: bool = False, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """RMSProp with momentum, both corrected for starting at zero. In optax, b1=0.9, b2=0.999 and eps=1e-8."""
+    return _moments(
+        "nadam" if nesterov else "adam", convention, learning_rate, b1, b2, eps, mu_dtype, eps_root=eps_root
+    )
+
+
+def adamw(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, eps_root: Number = None,
+    mu_dtype: DType = None, weight_decay: Rate = None, mask: Any = None, *, nesterov: bool = False,
+    convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Adam with decoupled weight decay, on the leaves that `mask` picks. In optax, weight_decay=1e-4."""
+    name, decay = "nadam" if nesterov else "adamw", _decoupled(convention, weight_decay)
+    return _moments(name, convention, learning_rate, b1, b2, eps, mu_dtype, mask, eps_root=eps_root, **decay)
+
+
+def amsgrad(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, eps_root: Number = None,
+    mu_dtype: DType = None, bias_correction_mu: bool = True, bias_correction_nu: bool = True, *,
+    convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Adam with the running maximum of the second moment."""
+    form = {"amsgrad": True, "correct_mean": bias_correction_mu, "correct_square": bias_correction_nu}
+    return _moments("adam", convention, learning_rate, b1, b2, eps, mu_dtype, eps_root=eps_root, **form)
+
+
+def adamax(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, *,
+    convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Adam with a decaying maximum in place of the root mean square."""
+    return _moments("adamax", convention, learning_rate, b1, b2, eps)
+
+
+def adamaxw(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, weight_decay: Rate = None,
+    mask: Any = None, *, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """AdaMax with AdamW's weight decay."""
+    return _moments(
+        "adamax", convention, learning_rate, b1, b2, eps, None, mask, **_decoupled(convention, weight_decay)
+    )
+
+
+def nadam(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, eps_root: Number = None,
+    mu_dtype: DType = None, *, nesterov: bool = True, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Adam with Nesterov's look-ahead."""
+    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, convention=convention)
+
+
+def nadamw(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, eps_root: Number = None,
+    mu_dtype: DType = None, weight_decay: Rate = None, mask: Any = None, *, nesterov: bool = True,
+    convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Nadam with AdamW's weight decay."""
+    arguments = (learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask)
+    return adamw(*arguments, nesterov=nesterov, convention=convention)
+
+
+def nadamax(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, *,
+    convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Nesterov's look-ahead over AdaMax's denominator."""
+    return _moments("nadamax", convention, learning_rate, b1, b2, eps)
+
+
+def _moments(
+    name: str, convention: str, lr: Rate, b1: Number, b2: Number, eps: Number, mu_dtype: DType = None, mask: Any = None,
+    **settings: Any,
+) -> RuleTransformation:  # fmt: skip
+    usual = RULES[name].defaults(convention)["betas"]
+    betas = (usual[0] if b1 is None else b1, usual[1] if b2 is None else b2)
+    given = {"lr": lr, "betas": betas, "eps": eps, **settings}
+    return transformation(RULES[name], convention, given, mask, {"exp_avg": mu_dtype})
+
+
+def _decoupled(convention: str, weight_decay: Rate) -> dict[str, Any]:
+    usual = RULES["adamw"].defaults(convention)["weight_decay"]
+    return {"weight_decay": usual if weight_decay is None else weight_decay, "decoupled_weight_decay": True}

@@ -1,0 +1,173 @@
+"""A rule as a GradientTransformation."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from steprule.kernels.array import Operations
+from steprule.kernels.functional import DELTA, HALVES, WEIGHT, NumpyLike, Update, checked_settings
+from steprule.rules import Rule
+from steprule.storage.weights import REMAINDER
+
+
+class RuleState(NamedTuple):
+    """`slots` and `scalars` are by torch's state keys. Each slot is a tree like the parameters.
+
+    `remainder` has the bits that rounding took from each 16-bit weight.
+    """
+
+    count: Any
+    slots: dict[str, Any]
+    scalars: dict[str, Any]
+    remainder: Any
+
+
+class RuleTransformation(optax.GradientTransformationExtraArgs):
+    """Its `init` and `update` belong to `stepper`, which holds the rule and the settings."""
+
+    @property
+    def stepper(self) -> "Stepper":
+        return self.init.__self__
+
+
+def transformation(
+    rule: Rule,
+    convention: str,
+    given: Mapping[str, Any],
+    mask: Any = None,
+    slot_dtypes: Mapping[str, Any] | None = None,
+) -> RuleTransformation:
+    """`given` has torch's names, and None for whatever was left out. `slot_dtypes` is by key."""
+    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: _concrete(value) if name in rule.numbers else value for name, value in given.items()}
+    unknowable = [name for name in given.keys() & rule.numbers if not _is_known(given[name])]
+    stepper = Stepper(rule, checked_settings(rule, convention, given, unknowable), mask, slot_dtypes or {})
+    return RuleTransformation(stepper.init, stepper.update)
+
+
+def _concrete(number: Any) -> Any:
+    """NumPy scalars become Python numbers, which can switch a buffer off and never widen the arithmetic."""
+    if isinstance(number, tuple | list):
+        return tuple(map(_concrete, number))
+    return number.item() if isinstance(number, np.generic) else number
+
+
+def _is_known(number: Any) -> bool:
+    parts = number if isinstance(number, tuple) else (number,)
+    return not any(callable(part) or isinstance(part, jax.Array) for part in parts)
+
+
+class Stepper:
+    def __init__(self, rule: Rule, settings: dict[str, Any], mask: Any, slot_dtypes: Mapping[str, Any]) -> None:
+        self.rule, self.settings, self._mask, self._slot_dtypes = rule, settings, mask, slot_dtypes
+
+    def settings_at(self, count: Any) -> dict[str, Any]:
+        """With each schedule replaced by its value after `count` updates."""
+
+        def now(number: Any) -> Any:
+            return (
+                tuple(map(now, number)) if isinstance(number, tuple) else number(count) if callable(number) else number
+            )
+
+        return {name: now(value) for name, value in self.settings.items()}
+
+    def decays(self, tree: Any) -> Any:
+        """Whether each leaf has weight decay, as a tree like this one."""
+        # A mask that is itself a model can be called, but its leaves cannot.
+        is_function = callable(self._mask) and all(map(callable, jax.tree.leaves(self._mask)))
+        mask = True if self._mask is None else self._mask(tree) if is_function else self._mask
+        return jax.tree.map(lambda decays, branch: jax.tree.map(lambda _: decays, branch), mask, tree)
+
+    def init(self, params: Any) -> RuleState:
+        slots, scalars = {}, {}
+        for name in self.rule.recipe(self.settings).slots:
+            slot = self.rule.state[name]
+            first = slot.first_value(self.settings)
+            if slot.kind == "scalar":
+                scalars[slot.key] = jnp.asarray(first, _scalar_dtype())
+            else:
+                slots[slot.key] = _filled(params, first, self._slot_dtypes.get(slot.key))
+        return RuleState(jnp.zeros((), jnp.int32), slots, scalars, _new_remainder(params))
+
+    def update(self, updates: Any, state: RuleState, params: Any = None, **extra_args: Any) -> tuple[Any, RuleState]:
+        grads, tree = jax.tree.flatten(updates, is_leaf=lambda grad: grad is None)
+        absent = [None] * len(grads)
+        columns = {key: tree.flatten_up_to(slot) for key, slot in state.slots.items()}
+        has_remainder = state.remainder is not None and bool(grads)
+        columns[REMAINDER] = tree.flatten_up_to(state.remainder) if has_remainder else absent
+        weights = absent if params is None else tree.flatten_up_to(params)
+        decays = tree.flatten_up_to(self.decays(updates))
+        settings = self.settings_at(state.count)
+        update = Update(self.rule, _JAX, settings, state.count, state.scalars, _scalar_dtype())
+        deltas = list(absent)
+        for at, grad in enumerate(grads):
+            if grad is not None:
+                old = {key: column[at] for key, column in columns.items()}
+                new = self._step_leaf(update, {**old, "grad": grad, WEIGHT: weights[at]}, bool(decays[at]))
+                deltas[at] = new.pop(DELTA)
+                for key, value in new.items():
+                    columns[key][at] = value.astype(old[key].dtype)
+        return tree.unflatten(deltas), RuleState(
+            optax.safe_increment(state.count),
+            {key: tree.unflatten(columns[key]) for key in state.slots},
+            {key: jnp.asarray(value, state.scalars[key].dtype) for key, value in update.scalars().items()},
+            tree.unflatten(columns[REMAINDER]) if has_remainder else state.remainder,
+        )
+
+    def _step_leaf(self, update: Update, arrays: dict[str, Any], decays: bool) -> dict[str, Any]:
+        weight = arrays[WEIGHT]
+        if arrays[REMAINDER] is not None:
+            dtype = HALVES[0] if weight is None else weight.dtype.name
+            new = update.tensor(arrays, dtype, decays)
+            # In float32, so that `optax.apply_updates` lands on the rounded weight.
+            new[DELTA] = new.pop(WEIGHT).astype(jnp.float32) - weight.astype(jnp.float32)
+            return new
+        dtype = jnp.finfo(_working_dtype(arrays["grad"] if weight is None else weight)).dtype.name
+        if not jnp.iscomplexobj(arrays["grad"]) or self.settings["convention"] == "optax":
+            return update.tensor(arrays, dtype, decays, DELTA)
+        real, imaginary = (
+            update.tensor(jax.tree.map(part, arrays), dtype, decays, DELTA) for part in (jnp.real, jnp.imag)
+        )
+        return jax.tree.map(jax.lax.complex, real, imaginary)
+
+
+class _Jax(NumpyLike):
+    """As in optax, the square of a complex number is that of its modulus."""
+
+    def __init__(self) -> None:
+        super().__init__(jnp)
+        squares: Operations = {"mul": lambda a, b: (a.conj() * a).real if a is b and jnp.iscomplexobj(a) else a * b}
+        self.overrides |= squares
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return super().cast(x, jnp.promote_types(dtype, x.dtype).name if jnp.iscomplexobj(x) else dtype)
+
+
+_JAX = _Jax()
+
+
+def _scalar_dtype() -> str:
+    return jnp.result_type(float).name
+
+
+def _working_dtype(weight: Any) -> Any:
+    dtype = jnp.result_type(weight)
+    return dtype if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4 else jnp.float32
+
+
+def _filled(params: Any, value: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda weight: jnp.full_like(weight, value, dtype or _working_dtype(weight)), params)
+
+
+def _new_remainder(params: Any) -> Any:
+    if not jax.tree.leaves(params):
+        # `optax.tree_map_params` starts from a tree with no leaves, and only a leaf matches any remainder.
+        return jnp.zeros((), jnp.int16)
+    remainder = jax.tree.map(
+        lambda weight: jnp.zeros_like(weight, jnp.int16) if jnp.result_type(weight).name in HALVES else None, params
+    )
+    return remainder if jax.tree.leaves(remainder) else None

@@ -1,0 +1,152 @@
+"""The built-in tasks, the README's example, and a task in each framework."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from compare.toy_tasks import study
+
+from steprule.cli import main
+from steprule.compare import Entrant
+from steprule.compare.tasks import digits
+
+pytestmark = pytest.mark.usefixtures("no_charts")
+EXAMPLE = Path(__file__).parents[2] / "examples" / "compare_my_model.py"
+ONE_SETTING = {"trials": 1, "seeds": 2}
+
+
+def fixed_rate(name, optimizer, lr=0.01, convention="optax"):
+    # optax has no default rate, which spares the test the runs at default settings.
+    return Entrant(name, optimizer, space={"lr": (lr, lr * 1.00001)}, convention=convention)
+
+
+def tuned_metrics(result):
+    return {entrant["name"]: entrant["tuned"]["metrics"] for entrant in result.results["entrants"]}
+
+
+def test_digits_gradients_match_finite_differences():
+    rng = np.random.default_rng(0)
+    weights, direction = ([rng.normal(size=shape) for shape in [(6, 5), 5, (5, 10), 10]] for _ in range(2))
+    batch = rng.normal(size=(7, 6)), rng.integers(10, size=7)
+    ahead, behind = (
+        digits.evaluate([w + step * d for w, d in zip(weights, direction, strict=True)], *batch)["loss"]
+        for step in (1e-6, -1e-6)
+    )
+    slope = sum(map(np.vdot, digits.gradients(weights, *batch), direction))
+    assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-6)
+
+
+def test_the_papers_nine_optimizers_learn_digits_and_all_differ(tmp_path):
+    metrics = tuned_metrics(study(" Digits", "paper", tmp_path, steps=60, trials=4, seeds=2))
+    assert len({found["test_loss"] for found in metrics.values()}) == 9
+    assert max(found["test_error"] for found in metrics.values()) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("task", "size", "steps", "bound"),
+    [
+        ("mnist", "reduced", 8, 0.6),
+        ("ptb", "reduced", 8, 11),
+        ("word2vec", "reduced", 30, 35),
+        ("word2vec", "full", 10, 40),
+    ],
+)
+def test_the_papers_tasks_learn_with_paired_runs(data, tmp_path, monkeypatch, task, size, steps, bound):
+    pytest.importorskip("torch")
+    monkeypatch.setattr("steprule.compare.tasks.mnist.HELD_OUT", 50)
+    entrants = [fixed_rate("adam", "adam"), fixed_rate("nadam", "nadam")]
+    results = study(task, entrants, tmp_path / "out", size=size, data=data, steps=steps, **ONE_SETTING).results
+    assert results["scored_on"].startswith("test_")
+    assert results["pairing"] == {"weights": "held", "batches": "held"}
+    assert results["entrants"][0]["tuned"]["mean"] < bound
+
+
+def test_the_full_sizes_are_the_standard_models():
+    pytest.importorskip("torch")
+    from steprule.compare.tasks import BUILT_IN_TASKS, mnist, ptb
+
+    models = mnist.network(mnist.SIZES["full"]), ptb.LanguageModel(*ptb.SIZES["full"][:2])
+    assert [sum(p.numel() for p in model.parameters()) for model in models] == [1_663_370, 4_653_200]
+    steps = BUILT_IN_TASKS["ptb"].steps_by_size["full"]
+    epoch = (929_589 // 20 - 1) // 20
+    assert [ptb.rate_factor(done, steps) for done in (5 * epoch - 1, 5 * epoch, steps - 1)] == [1, 0.5, 0.5**8]
+
+
+def test_the_readme_example(tmp_path, capsys):
+    pytest.importorskip("torch")
+    lines = EXAMPLE.read_text().splitlines()
+    assert len(lines) <= 15
+    _, task, *options = next(line for line in lines if "# steprule" in line).partition("# steprule")[2].split()
+    assert (
+        main(
+            ["compare", str(EXAMPLE.parent / task), *options, "--steps", "30", "--workers", "0", "--out", str(tmp_path)]
+        )
+        == 0
+    )
+    shown = capsys.readouterr().out
+    assert shown.startswith("36 runs of 30 steps")
+    assert "Judged on validation loss" in shown
+
+
+def first_weights(trial):
+    return np.random.default_rng(trial.seeds.weights).normal(size=3).astype(np.float32)
+
+
+def numpy_task(trial):
+    weights = first_weights(trial)
+    optimizer = trial.optimizer.numpy([weights])
+    for done in range(trial.steps):
+        optimizer.param_groups[0]["lr"] = trial.optimizer.lr * 0.5**done
+        optimizer.step([2 * weights])
+    trial.report(trial.steps, val_loss=weights @ weights)
+
+
+def torch_task(trial):
+    torch = pytest.importorskip("torch")
+    weights = torch.tensor(first_weights(trial), requires_grad=True)
+    optimizer = trial.optimizer.torch(iter([weights]))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(trial.steps):
+        weights.grad = 2 * weights.detach()
+        optimizer.step()
+        scheduler.step()
+    trial.report(trial.steps, val_loss=weights @ weights)
+
+
+def optax_task(trial):
+    optax = pytest.importorskip("optax")
+    weights = first_weights(trial)
+    optimizer = trial.optimizer.optax(schedule=lambda lr: optax.exponential_decay(lr, 1, 0.5))
+    state = optimizer.init(weights)
+    for _ in range(trial.steps):
+        updates, state = optimizer.update(2 * weights, state, weights)
+        weights = optax.apply_updates(weights, updates)
+    trial.report(trial.steps, val_loss=weights @ weights)
+
+
+def keras_task(trial):
+    keras = pytest.importorskip("keras")
+    weights = keras.Variable(first_weights(trial))
+    optimizer = trial.optimizer.keras(schedule=lambda lr: keras.optimizers.schedules.ExponentialDecay(lr, 1, 0.5))
+    for _ in range(trial.steps):
+        optimizer.apply([keras.ops.convert_to_tensor(2 * weights.numpy())], [weights])
+    trial.report(trial.steps, val_loss=weights.numpy() @ weights.numpy())
+
+
+@pytest.mark.parametrize("task", [torch_task, optax_task, keras_task])
+def test_every_framework_gives_numpys_result(tmp_path, task):
+    entrants = [fixed_rate("nadam", "nadam", 0.2), fixed_rate("nag", "nag", 0.2)]
+    options = ONE_SETTING | {"steps": 3, "weight_decay": 0.1}
+    expected = tuned_metrics(study(numpy_task, entrants, tmp_path / "numpy", **options))
+    for name, metrics in tuned_metrics(study(task, entrants, tmp_path / "other", **options)).items():
+        assert metrics == pytest.approx(expected[name], rel=1e-4)
+
+
+def test_a_third_party_optimizer_enters_from_a_file_and_shares_the_weight_decay(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "peers.py").write_text(
+        "import torch\nfrom steprule.compare import Entrant\n"
+        "Stock = Entrant('stock', torch.optim.AdamW, space={'lr': (1e-5, 0.1)})\n"
+    )
+    metrics = tuned_metrics(study(torch_task, f"adam, {tmp_path}/peers.py:Stock", tmp_path / "out"))
+    assert metrics["Stock"] == pytest.approx(metrics["adam"], rel=1e-5)

@@ -1,9 +1,11 @@
 """Writes a rule's recurrence as text, from the graph that the kernels are built from."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from steprule.rules import Rule
+from steprule.rules import Recipe, Rule
 from steprule.rules.step import trace_step
 from steprule.trace import ELEMENT, Symbol, leaf, ordered
 
@@ -18,16 +20,28 @@ _INFIX = {
     "pow": ("**", 3),
 }
 _ATOM = 4
+_LONGEST_REPEAT = 16
+
+
+def lean_recipe(rule: Rule, settings: Mapping[str, Any]) -> Recipe:
+    """The recipe for numbers that will not change, in which the term of every zero vanishes."""
+    recipe, plain = (
+        rule.recipe(settings),
+        (name for name in rule.numbers if isinstance(settings.get(name), int | float)),
+    )
+    zeros = tuple((name, 0.0) for name in plain if name != "lr" and settings[name] == 0)
+    return replace(recipe, fixed=recipe.fixed + zeros)
 
 
 def recurrence(rule: Rule, convention: str = "torch", **settings: Any) -> str:
-    """One update as lines of Python-like text. A prime marks a new value, and settings of zero drop out."""
-    complete = rule.settings(convention, settings)
-    recipe = rule.recipe(complete)
-    zeros = tuple((name, 0.0) for name in rule.numbers if name != "lr" and complete[name] == 0)
+    """One update as lines of Python-like text. A prime marks a new value, and settings of zero drop out.
+
+    A long term that is used twice gets a line of its own, as k1, k2 and so on.
+    """
+    recipe = lean_recipe(rule, rule.settings(convention, settings))
     p = leaf("p", ELEMENT)
     step = trace_step(
-        replace(recipe, fixed=recipe.fixed + zeros),
+        recipe,
         rule.placeholder,
         leaf("g", ELEMENT),
         p,
@@ -38,10 +52,12 @@ def recurrence(rule: Rule, convention: str = "torch", **settings: Any) -> str:
     results[(1 - step.shrink) * p - step.change] = "p'"
     known: dict[Symbol, str] = {}
     lines = []
+    readers = Counter(arg for symbol in ordered(results) for arg in symbol.args)
     for symbol in ordered(results):
-        if symbol in results:
-            lines.append(f"{results[symbol]} = {_text(symbol, known)}")
-            known[symbol] = results[symbol]
+        text = _text(symbol, known)
+        if symbol in results or (readers[symbol] > 1 and len(text) > _LONGEST_REPEAT):
+            known[symbol] = results.get(symbol) or f"k{len(known.keys() - results.keys()) + 1}"
+            lines.append(f"{known[symbol]} = {text}")
     return "\n".join(lines)
 
 
@@ -70,4 +86,6 @@ def _unbracketed(symbol: Symbol, known: dict[Symbol, str]) -> tuple[str, int]:
     sign, binding = _INFIX[op]
     left = _text(args[0], known, binding + (op == "pow"))
     right = _text(args[1], known, binding + (op not in ("add", "mul")))
+    if op in ("add", "sub") and right.startswith("-") and args[1].op not in ("add", "sub"):
+        sign, right = "+" if op == "sub" else "-", right[1:].removeprefix("1 * ")
     return f"{left}{sign}{right}" if op == "pow" else f"{left} {sign} {right}", binding

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, Unpack, cast
 
 import keras
 
@@ -17,7 +17,7 @@ elif keras.config.backend() == "tensorflow":
 else:
     from steprule.keras.on_jax import BackendOptimizer
 
-Rate = float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
+Rate: TypeAlias = float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
 Class = TypeVar("Class", bound=type[BackendOptimizer])
 _CLASSES: dict[Rule, type[BackendOptimizer]] = {}
 

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from steprule.keras.optimizer import RuleOptimizer
+from steprule.kernels.functional import Framework
 
 
 def _matched(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,27 +21,25 @@ def _matched(operation: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _TensorFlow:
-    xp = SimpleNamespace(
-        **{name: getattr(tf.math, name) for name in ("abs", "sqrt", "exp", "expm1", "log")},
-        **{name: _matched(getattr(tf, name)) for name in ("maximum", "minimum", "where")},
-        zeros_like=tf.zeros_like,
-    )
-
-    def __init__(self) -> None:
-        self.overrides: dict[str, Callable[..., Any]] = {
-            "ratio": _matched(tf.math.divide_no_nan),
-            "shl": _matched(tf.bitwise.left_shift),
-            "shr": _matched(tf.bitwise.right_shift),
-            "view": tf.bitcast,
-            "to_bits": lambda x: tf.bitcast(x, tf.int32),
-            "from_bits": lambda bits: tf.bitcast(bits, tf.float32),
-        }
-
+class _TensorFlow(Framework):
     def cast(self, x: Any, dtype: str) -> Any:
         # Converting first makes an embedding's IndexedSlices dense, with repeated rows summed.
         return tf.cast(tf.convert_to_tensor(x, dtype_hint=dtype), dtype)
 
 
 class BackendOptimizer(RuleOptimizer):
-    library = _TensorFlow()
+    framework = _TensorFlow(
+        SimpleNamespace(
+            **{name: getattr(tf.math, name) for name in ("abs", "sqrt", "exp", "expm1", "log")},
+            **{name: _matched(getattr(tf, name)) for name in ("maximum", "minimum", "where")},
+            zeros_like=tf.zeros_like,
+        ),
+        {
+            "ratio": _matched(tf.math.divide_no_nan),
+            "shl": _matched(tf.bitwise.left_shift),
+            "shr": _matched(tf.bitwise.right_shift),
+            "view": tf.bitcast,
+            "to_bits": lambda x: tf.bitcast(x, tf.int32),
+            "from_bits": lambda bits: tf.bitcast(bits, tf.float32),
+        },
+    )

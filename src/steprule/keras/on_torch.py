@@ -3,6 +3,7 @@
 from operator import attrgetter
 from typing import Any
 
+import keras
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
@@ -10,19 +11,31 @@ from steprule.engine.engine import Engine
 from steprule.engine.options import complete
 from steprule.keras.names import spellings
 from steprule.keras.optimizer import RuleOptimizer
+from steprule.kernels.functional import Framework
 from steprule.kernels.program import STEP
 from steprule.torch.dispatch import outside_compiler
 from steprule.torch.host import TorchHost, device_route
 
 
-class _Torch(TorchHost):
+class _Torch(Framework):
     def cast(self, x: Any, dtype: str) -> Any:
         return torch.as_tensor(x, dtype=getattr(torch, dtype))
 
 
+class _Counter(keras.Variable):
+    """Keras's own `assign_add` takes as long as a small model's whole step."""
+
+    def assign_add(self, value: Any) -> Any:
+        return super().assign_add(value) if in_stateless_scope() else self._value.add_(value)
+
+
 class BackendOptimizer(RuleOptimizer):
-    library = _Torch()
+    framework = _Torch(torch, TorchHost.overrides)
     _fused: "FusedStep | None" = None
+
+    def _configure(self, arguments: dict[str, Any]) -> None:
+        super()._configure(arguments)
+        self._iterations.__class__ = _Counter
 
     @outside_compiler
     def _backend_update_step(self, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
@@ -46,7 +59,7 @@ class BackendOptimizer(RuleOptimizer):
 
 
 class FusedStep:
-    """Keras assigns to a variable in place, so its tensor is looked up once. Weights without decay form a second group."""
+    """Keras assigns to a variable in place, so its tensor is looked up once. Undecayed weights form a second group."""
 
     def __init__(self, optimizer: RuleOptimizer) -> None:
         variables, held = optimizer._trainable_variables, optimizer.held

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 import keras
 
 from steprule.keras.names import dtype_of, in_keras_names, spellings, state_order, take_settings
-from steprule.kernels.eager import Library
-from steprule.kernels.functional import WEIGHT, Update, checked_settings
+from steprule.kernels.functional import WEIGHT, Framework, Update, checked_settings
 from steprule.kernels.program import precision_for
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
@@ -20,6 +19,7 @@ class Held:
     """The state variables by key: for each weight, and for the whole optimizer. Keras does not look inside this."""
 
     slots: tuple[str, ...]
+    order: list[tuple[str, int | None]]
     scalar_dtype: str
     arrays: list[dict[str, Any]]
     scalars: dict[str, Any] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     """Each setting is an attribute under Keras's name for it."""
 
     rule: ClassVar[Rule]
-    library: ClassVar[Library]
+    framework: ClassVar[Framework]
 
     def _configure(self, arguments: dict[str, Any]) -> None:
         if (version := arguments.pop("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
@@ -75,9 +75,10 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         super().build(variables)
         settings, dtypes = self.settings(), list(map(dtype_of, variables))
         recipe = self.rule.recipe(settings)
-        held = Held(recipe.slots, "float64" if "float64" in dtypes else "float32", [{} for _ in variables])
+        scalar_dtype = "float64" if "float64" in dtypes else "float32"
+        held = Held(recipe.slots, state_order(recipe, variables), scalar_dtype, [{} for _ in variables])
         first_values = {slot.key: slot.first_value(settings) for slot in self.rule.state.values()}
-        for key, at in state_order(recipe, variables):
+        for key, at in held.order:
             first = first_values.get(key, 0)
             initializer = keras.initializers.Constant(first) if first else "zeros"
             if at is None:
@@ -105,7 +106,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def _backend_update_step(self, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
         settings = {**self._checked_for_step(), "lr": _value(learning_rate)}
         scalars = {key: variable.value for key, variable in self.held.scalars.items()}
-        update = Update(self.rule, self.library, settings, _value(self.iterations), scalars, self.held.scalar_dtype)
+        t = _value(self.iterations) + 1
+        update = Update(self.rule, self.framework, settings, t, scalars, self.held.scalar_dtype)
         new_scalars = update.scalars()
         # Keras hands its last argument to `update_step`, on each replica.
         super()._backend_update_step(grads, trainable_variables, update)
@@ -115,7 +117,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def update_step(self, gradient: Any, variable: Any, update: Update) -> None:
         targets = {**self.held.arrays[self._get_variable_index(variable)], WEIGHT: variable}
         arrays = {key: _value(target) for key, target in {**targets, "grad": gradient}.items()}
-        for key, value in update.tensor(arrays, dtype_of(variable), self._use_weight_decay(variable)).items():
+        step = update.step_for(dtype_of(variable), self._use_weight_decay(variable))
+        for key, value in update.tensor(step, arrays).items():
             self.assign(targets[key], value)
 
 

@@ -1,39 +1,44 @@
 """A step that gives new arrays and changes none, for frameworks that trace it: JAX and TensorFlow."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from typing import Any
 
+from steprule.formula import lean_recipe
 from steprule.kernels.array import Evaluator, Operations
-from steprule.kernels.eager import Library, library_operations
+from steprule.kernels.eager import library_operations
 from steprule.kernels.program import precision_for
 from steprule.rules import Recipe, Rule
 from steprule.rules.step import trace_step
 from steprule.storage.array import EPSILON, Array
 from steprule.storage.noise import Noise
 from steprule.storage.weights import WeightFormat
-from steprule.trace import ELEMENT, TENSOR, Symbol, leaf
+from steprule.trace import ELEMENT, TENSOR, Symbol, leaf, ordered
 
 HALVES = ("bfloat16", "float16")
 WEIGHT, DELTA = "weight", "delta"
 _T = leaf("t")
 
 
-class NumpyLike:
-    """The library of a module that follows NumPy closely, such as jax.numpy."""
+class Framework:
+    """`xp` has NumPy's function names, and `overrides` the operations in which it differs.
 
-    def __init__(self, xp: Any) -> None:
-        self.xp = xp
-        self.overrides: Operations = {}
+    `compile` may wrap the function that steps one tensor, so that it is traced once for each shape.
+    """
+
+    def __init__(self, xp: Any, overrides: Operations | None = None, compile: Callable[..., Any] = lambda step: step):
+        self.xp, self.overrides, self.compile = xp, overrides or {}, compile
 
     def cast(self, x: Any, dtype: str) -> Any:
-        return self.xp.asarray(x, dtype)
+        return self.xp.asarray(x, dtype=getattr(self.xp, dtype))
 
 
-def checked_settings(rule: Rule, convention: str, given: Mapping[str, Any], unknowable: Any = ()) -> dict[str, Any]:
-    """`given`, completed by the convention. `unknowable` names the schedules and traced values, which pass unchecked."""
+def checked_settings(
+    rule: Rule, convention: str, given: Mapping[str, Any], unknowable: Collection[str] = ()
+) -> dict[str, Any]:
+    """`given`, completed by the convention. `unknowable` names schedules and traced values, which pass unchecked."""
     settings = rule.settings(convention, given)
     for name in given.keys() - rule.conventions[convention].keys():
         raise TypeError(f"{rule.name} got an unexpected keyword argument {name!r}")
@@ -45,113 +50,136 @@ def checked_settings(rule: Rule, convention: str, given: Mapping[str, Any], unkn
     return settings
 
 
-class _Graph(NamedTuple):
-    outputs: list[Array]
-    evaluator: Evaluator
-    scalars: dict[str, Symbol]
-
-
-@cache
-def _graph(recipe: Recipe, decays: bool, dtype: str, result: str) -> _Graph:
-    if not decays:
-        recipe = replace(recipe, fixed=(*recipe.fixed, ("weight_decay", 0.0)))
-    slots, precision, weight = recipe.rule.state, precision_for(dtype), WeightFormat(dtype, compact=False)
-    held = {name: Array(slot.key, precision) for name, slot in slots.items() if slot.kind != "scalar"}
-
-    def read(name: str) -> Symbol:
-        return held[name].load() if name in held else leaf(("scalar", slots[name].key), TENSOR)
-
-    p = weight.read()
-    step = trace_step(recipe, read, Array("grad", precision).load(), p, _T, EPSILON[precision])
-    stores = {held[name]: value for name, value in step.state.items() if name in held}
-    if result == DELTA:
-        stores[Array(DELTA, precision)] = -(step.change + step.shrink * p)
-    else:
-        stores |= weight.write((1 - step.shrink) * p - step.change, Noise(_T))
-    scalars = {slots[name].key: value for name, value in step.state.items() if name not in held}
-    return _Graph(list(stores), Evaluator(stores.values()), scalars)
+def needs_count(rule: Rule, settings: Mapping[str, Any]) -> bool:
+    step = TensorStep(Framework(None), lean_recipe(rule, settings), True, "float32", DELTA)
+    return any(symbol is _T for symbol in ordered([*step.stores.values(), *step.scalar_slots.values()]))
 
 
 class Update:
-    """One update of many tensors, which share a count, the scalar slots, and whatever is computed from those.
+    """One update of many tensors, which share its number, the scalar slots, and whatever is computed from those.
 
-    `count` is the number of updates so far. Numbers that are arrays are widened to `scalar_dtype`.
+    `t` is the update's number, from 1. Numbers that are arrays are widened to `scalar_dtype`.
     """
 
     def __init__(
-        self, rule: Rule, library: Library, settings: Mapping[str, Any], count: Any, scalars: Mapping[str, Any],
+        self, rule: Rule, framework: Framework, settings: Mapping[str, Any], t: Any, scalars: Mapping[str, Any],
         scalar_dtype: str,
     ) -> None:  # fmt: skip
         def widened(number: Any) -> Any:
-            return float(number) if isinstance(number, int | float) else library.cast(number, scalar_dtype)
+            return float(number) if isinstance(number, int | float) else framework.cast(number, scalar_dtype)
 
-        self._library, self._recipe, self._scalar_dtype = library, rule.recipe(settings), scalar_dtype
-        self._decays = not (isinstance(settings["weight_decay"], int | float) and settings["weight_decay"] == 0)
-        self._ops = {precision: _operations(library, precision) for precision in ("float32", "float64")}
-        self._known: dict[Symbol, Any] = {_T: widened(count) + 1}
+        self._framework, self._recipe, self._scalar_dtype = framework, lean_recipe(rule, settings), scalar_dtype
+        self._known: dict[Symbol, Any] = {_T: widened(t)}
         self._known |= {leaf(("scalar", key)): widened(value) for key, value in scalars.items()}
         for name, length in rule.numbers.items():
             for index, number in enumerate(settings[name] if length else [settings[name]]):
                 if number is not None:
                     self._known[leaf(("setting", name, index))] = widened(number)
-        self._prepared: set[Evaluator] = set()
+        self._coefficients: dict[TensorStep, list[Any]] = {}
+
+    def step_for(self, dtype: str, decays: bool, result: str = WEIGHT) -> "TensorStep":
+        """`dtype` is the weight's. `result` is what to give beside the state: the WEIGHT, or the DELTA to add to it."""
+        return _tensor_step(self._framework, self._recipe, decays, dtype, result)
 
     def scalars(self) -> dict[str, Any]:
         """The new value of each scalar slot, by key."""
-        symbols = _graph(self._recipe, self._decays, self._scalar_dtype, WEIGHT).scalars
+        symbols = self.step_for(self._scalar_dtype, True).scalar_slots
         return dict(zip(symbols, self._per_tensor(*symbols.values()), strict=True))
 
-    def tensor(self, arrays: Mapping[str, Any], dtype: str, decays: bool, result: str = WEIGHT) -> dict[str, Any]:
-        """From "grad", "weight" and the state by key, the new state and `result`: the weight, or the DELTA to add.
+    def coefficients(self, step: "TensorStep") -> list[Any]:
+        if step not in self._coefficients:
+            self._form_corrections(step.coefficients)
+            self._coefficients[step] = [
+                value
+                if symbol.kind != "real" or isinstance(value, float)
+                else self._framework.cast(value, step.precision)
+                for symbol, value in zip(step.coefficients, self._per_tensor(*step.coefficients), strict=True)
+            ]
+        return self._coefficients[step]
 
-        `dtype` is the weight's. The weight may be None where nothing depends on it.
-        """
-        graph, precision = _graph(self._recipe, decays and self._decays, dtype, result), precision_for(dtype)
-        ops, cast = self._ops[precision], self._library.cast
-        self._form_corrections(graph.evaluator)
-        for symbol in graph.evaluator.leaves:
-            if symbol.varies == ELEMENT:
-                array, value = symbol.detail, arrays[symbol.detail.key]
-                if value is None:
-                    raise ValueError(
-                        "this optimizer needs the parameters, for weight decay or 16-bit weights: pass them"
-                    )
-                value = ops["view"](value, "int16") if array.dtype in HALVES else value
-                self._known[symbol] = cast(value, precision if array.is_real else "int32")
-        values = graph.evaluator(ops, self._known, lambda scalar: cast(scalar, precision))
-        new = {}
-        for array, symbol, value in zip(graph.outputs, graph.evaluator.outputs, values, strict=True):
-            if not symbol.varies:
-                value = self._library.xp.zeros_like(cast(arrays["grad"], precision)) + value
-            value = value if array.is_real else cast(value, "int16")
-            new[array.key] = ops["view"](value, array.dtype) if array.dtype in HALVES else value
-        return new
+    def tensor(self, step: "TensorStep", arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """`arrays` has "grad", the weight, and the state by key. The weight may be None if nothing depends on it."""
+        if arrays[WEIGHT] is None and WEIGHT in step.inputs:
+            raise ValueError("this optimizer needs the parameters, for weight decay or 16-bit weights: pass them")
+        return step.compiled(self.coefficients(step), {key: arrays[key] for key in step.inputs})
 
     def _per_tensor(self, *symbols: Symbol) -> list[Any]:
-        return Evaluator(symbols)(self._ops[self._scalar_dtype], self._known)
+        return Evaluator(symbols)(_operations(self._framework, self._scalar_dtype), self._known)
 
-    def _form_corrections(self, evaluator: Evaluator) -> None:
+    def _form_corrections(self, symbols: list[Symbol]) -> None:
         """In float32, `1 - beta**t` loses three digits for a beta of 0.999, and all of them for one nearer to 1."""
-        if evaluator in self._prepared:
-            return
-        self._prepared.add(evaluator)
-        for symbol in evaluator.order:
-            if symbol.op == "sub" and not symbol.varies and symbol not in self._known:
+        for symbol in ordered(symbols):
+            if symbol.op == "sub" and symbol not in self._known:
                 one, power = symbol.args
                 if one.op == "constant" and one.detail == 1 and power.op == "pow":
                     base, exponent = self._per_tensor(*power.args)
                     if isinstance(base, float) and base > 0 and not isinstance(exponent, float):
-                        self._known[symbol] = -self._library.xp.expm1(exponent * math.log(base))
+                        self._known[symbol] = -self._framework.xp.expm1(exponent * math.log(base))
 
 
-def _operations(library: Library, precision: str) -> Operations:
+class TensorStep:
+    """The element-wise part of an update. `coefficients` are the per-tensor values that it uses."""
+
+    def __init__(self, framework: Framework, recipe: Recipe, decays: bool, dtype: str, result: str) -> None:
+        if not decays:
+            recipe = replace(recipe, fixed=(*recipe.fixed, ("weight_decay", 0.0)))
+        self._framework, self.precision = framework, precision_for(dtype)
+        slots, weight, grad = recipe.rule.state, WeightFormat(dtype, compact=False), Array("grad", self.precision)
+        held = {name: Array(slot.key, self.precision) for name, slot in slots.items() if slot.kind != "scalar"}
+
+        def read(name: str) -> Symbol:
+            return held[name].load() if name in held else leaf(("scalar", slots[name].key), TENSOR)
+
+        p = weight.read()
+        step = trace_step(recipe, read, grad.load(), p, _T, EPSILON[self.precision])
+        self.scalar_slots = {slots[name].key: value for name, value in step.state.items() if name not in held}
+        self.stores = {held[name]: value for name, value in step.state.items() if name in held}
+        fall = step.change + step.shrink * p
+        self.stores |= {Array(DELTA, self.precision): -fall} if result == DELTA else weight.write(p - fall, Noise(_T))
+        body = [symbol for symbol in ordered(self.stores.values()) if symbol.varies]
+        used = [*(arg for symbol in body for arg in symbol.args), *self.stores.values()]
+        self.coefficients = list(
+            dict.fromkeys(symbol for symbol in used if not symbol.varies and symbol.op != "constant")
+        )
+        self.inputs = {array.key: array for array in (grad, *(symbol.detail for symbol in body if symbol.op == "leaf"))}
+        self._evaluator = Evaluator(self.stores.values())
+        self._evaluator.order = [symbol for symbol in self._evaluator.order if symbol.varies or symbol.op == "constant"]
+
+    @cached_property
+    def compiled(self) -> Callable[[list[Any], dict[str, Any]], dict[str, Any]]:
+        return self._framework.compile(self._run)
+
+    def _run(self, coefficients: list[Any], arrays: dict[str, Any]) -> dict[str, Any]:
+        ops, cast = _operations(self._framework, self.precision), self._framework.cast
+        known = dict(zip(self.coefficients, coefficients, strict=True))
+        for key, array in self.inputs.items():
+            value = ops["view"](arrays[key], "int16") if array.dtype in HALVES else arrays[key]
+            known[array.load()] = cast(value, self.precision if array.is_real else "int32")
+        new = {}
+        for (array, symbol), value in zip(self.stores.items(), self._evaluator(ops, known), strict=True):
+            if symbol.varies != ELEMENT:
+                value = self._framework.xp.zeros_like(cast(arrays["grad"], self.precision)) + value
+            value = value if array.is_real else cast(value, "int16")
+            new[array.key] = ops["view"](value, array.dtype) if array.dtype in HALVES else value
+        return new
+
+
+_tensor_step = cache(TensorStep)
+
+
+@cache
+def _operations(framework: Framework, precision: str) -> Operations:
+    xp = framework.xp
+
     def where(condition: Any, a: Any, b: Any) -> Any:
         numbers = isinstance(a, float) and isinstance(b, float)
-        return library.xp.where(condition, library.cast(a, precision) if numbers else a, b)
+        return xp.where(condition, framework.cast(a, precision) if numbers else a, b)
 
     return {
-        **library_operations(library, precision),
+        **library_operations(framework, precision),
         "where": where,
-        "view": lambda x, dtype: x.view(getattr(library.xp, dtype)),
-        **library.overrides,
+        # One choice where `operations` makes two, which XLA compiles sooner.
+        "ratio": lambda a, b: a / where(b == 0, math.inf, b),
+        "view": lambda x, dtype: x.view(getattr(xp, dtype)),
+        **framework.overrides,
     }

@@ -1,8 +1,8 @@
-"""The constructors. None stands for the convention's default, since `optax.inject_hyperparams` passes every argument."""
+"""The constructors. None is the convention's default, since `optax.inject_hyperparams` passes every argument."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import optax
@@ -11,9 +11,8 @@ from steprule.engine.signatures import Convention
 from steprule.optax.transformation import RuleTransformation, transformation
 from steprule.rules import RULES, Rule
 
-
 Number = jax.typing.ArrayLike | None
-Rate = jax.typing.ArrayLike | optax.Schedule | None
+Rate: TypeAlias = jax.typing.ArrayLike | optax.Schedule | None
 DType = jax.typing.DTypeLike | None
 
 
@@ -63,7 +62,7 @@ def rmsprop(
     eps_in_sqrt: bool | None = None, centered: bool = False, momentum: Number = None, nesterov: bool = False,
     bias_correction: bool = False, *, convention: Convention = "optax",
 ) -> RuleTransformation:  # fmt: skip
-    """Divides by the root of a moving average of squared gradients. In optax, decay=0.9 and eps=1e-8, inside the root."""
+    """Divides by the root of a moving average of squared gradients. In optax, decay=0.9 and eps=1e-8."""
     given = {"lr": learning_rate, "alpha": decay, "eps": eps, "initial_accumulator_value": initial_scale}
     given |= {"centered": centered, "momentum": momentum, "nesterov": nesterov, "bias_correction": bias_correction}
     eps_at = None if eps_in_sqrt is None else "inside" if eps_in_sqrt else "outside"

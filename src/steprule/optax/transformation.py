@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from steprule.kernels.array import Operations
-from steprule.kernels.functional import DELTA, HALVES, WEIGHT, NumpyLike, Update, checked_settings
+from steprule.kernels.functional import DELTA, HALVES, WEIGHT, Framework, Update, checked_settings, needs_count
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
 
@@ -17,6 +16,7 @@ from steprule.storage.weights import REMAINDER
 class RuleState(NamedTuple):
     """`slots` and `scalars` are by torch's state keys. Each slot is a tree like the parameters.
 
+    `count` is None where neither the rule nor a schedule needs it.
     `remainder` has the bits that rounding took from each 16-bit weight.
     """
 
@@ -91,9 +91,11 @@ class Stepper:
                 scalars[slot.key] = jnp.asarray(first, _scalar_dtype())
             else:
                 slots[slot.key] = _filled(params, first, self._slot_dtypes.get(slot.key))
-        return RuleState(jnp.zeros((), jnp.int32), slots, scalars, _new_remainder(params))
+        counts = needs_count(self.rule, self.settings) or any(map(callable, jax.tree.leaves(self.settings)))
+        return RuleState(jnp.zeros((), jnp.int32) if counts else None, slots, scalars, _new_remainder(params))
 
     def update(self, updates: Any, state: RuleState, params: Any = None, **extra_args: Any) -> tuple[Any, RuleState]:
+        tree: Any
         grads, tree = jax.tree.flatten(updates, is_leaf=lambda grad: grad is None)
         absent = [None] * len(grads)
         columns = {key: tree.flatten_up_to(slot) for key, slot in state.slots.items()}
@@ -101,8 +103,9 @@ class Stepper:
         columns[REMAINDER] = tree.flatten_up_to(state.remainder) if has_remainder else absent
         weights = absent if params is None else tree.flatten_up_to(params)
         decays = tree.flatten_up_to(self.decays(updates))
-        settings = self.settings_at(state.count)
-        update = Update(self.rule, _JAX, settings, state.count, state.scalars, _scalar_dtype())
+        count = None if state.count is None else optax.safe_increment(state.count)
+        t = 1 if count is None else count
+        update = Update(self.rule, _JAX, self.settings_at(state.count), t, state.scalars, _scalar_dtype())
         deltas = list(absent)
         for at, grad in enumerate(grads):
             if grad is not None:
@@ -112,42 +115,38 @@ class Stepper:
                 for key, value in new.items():
                     columns[key][at] = value.astype(old[key].dtype)
         return tree.unflatten(deltas), RuleState(
-            optax.safe_increment(state.count),
+            count,
             {key: tree.unflatten(columns[key]) for key in state.slots},
             {key: jnp.asarray(value, state.scalars[key].dtype) for key, value in update.scalars().items()},
             tree.unflatten(columns[REMAINDER]) if has_remainder else state.remainder,
         )
 
     def _step_leaf(self, update: Update, arrays: dict[str, Any], decays: bool) -> dict[str, Any]:
-        weight = arrays[WEIGHT]
+        grad, weight = arrays["grad"], arrays[WEIGHT]
         if arrays[REMAINDER] is not None:
-            dtype = HALVES[0] if weight is None else weight.dtype.name
-            new = update.tensor(arrays, dtype, decays)
+            new = update.tensor(update.step_for(HALVES[0] if weight is None else weight.dtype.name, decays), arrays)
             # In float32, so that `optax.apply_updates` lands on the rounded weight.
             new[DELTA] = new.pop(WEIGHT).astype(jnp.float32) - weight.astype(jnp.float32)
             return new
-        dtype = jnp.finfo(_working_dtype(arrays["grad"] if weight is None else weight)).dtype.name
-        if not jnp.iscomplexobj(arrays["grad"]) or self.settings["convention"] == "optax":
-            return update.tensor(arrays, dtype, decays, DELTA)
-        real, imaginary = (
-            update.tensor(jax.tree.map(part, arrays), dtype, decays, DELTA) for part in (jnp.real, jnp.imag)
-        )
+        step = update.step_for(jnp.finfo(_working_dtype(grad if weight is None else weight)).dtype.name, decays, DELTA)
+        if not jnp.iscomplexobj(grad) or self.settings["convention"] == "optax":
+            return update.tensor(step, arrays)
+        # As in torch, a complex number is a pair of reals.
+        real, imaginary = (update.tensor(step, jax.tree.map(part, arrays)) for part in (jnp.real, jnp.imag))
         return jax.tree.map(jax.lax.complex, real, imaginary)
 
 
-class _Jax(NumpyLike):
-    """As in optax, the square of a complex number is that of its modulus."""
-
-    def __init__(self) -> None:
-        super().__init__(jnp)
-        squares: Operations = {"mul": lambda a, b: (a.conj() * a).real if a is b and jnp.iscomplexobj(a) else a * b}
-        self.overrides |= squares
-
+class _Jax(Framework):
     def cast(self, x: Any, dtype: str) -> Any:
         return super().cast(x, jnp.promote_types(dtype, x.dtype).name if jnp.iscomplexobj(x) else dtype)
 
 
-_JAX = _Jax()
+def _multiply(a: Any, b: Any) -> Any:
+    """As in optax, the square of a complex number is that of its modulus."""
+    return (a.conj() * a).real if a is b and jnp.iscomplexobj(a) else a * b
+
+
+_JAX = _Jax(jnp, {"mul": _multiply}, jax.jit)
 
 
 def _scalar_dtype() -> str:

@@ -1,0 +1,265 @@
+"""Run by test_backends.py, or by hand: KERAS_BACKEND=jax pytest tests/keras_front/on_one_backend.py"""
+
+import inspect
+import pickle
+
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from own_rules import LION
+from recurrences import EXISTS, Recurrence, rough_gradients
+
+import steprule.keras as ours
+from steprule import RULES, Rule
+
+BACKEND = keras.config.backend()
+NAMES = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "Nadam")
+START, GRADS = np.linspace(-1, 1, 24, dtype=np.float32), rough_gradients(200, 24).astype(np.float32)
+X = np.random.default_rng(0).normal(size=(48, 3)).astype(np.float32)
+Y = np.sin(X[:, :2])
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+
+
+def only_on(name):
+    return pytest.mark.skipif(name != BACKEND, reason=f"needs {name}")
+
+
+def train(optimizer, grads=GRADS, start=START, dtype="float32"):
+    """Compiled where the backend compiles, as in `fit`."""
+    variable, grads = keras.Variable(start.copy(), dtype=dtype), keras.ops.convert_to_tensor(grads, dtype)
+    optimizer.build([variable])
+    if BACKEND == "jax":
+        import jax
+
+        def step(carried, grad):
+            return optimizer.stateless_apply(carried[1], [grad], carried[0]), None
+
+        carried = [variable.value], [each.value for each in optimizer.variables]
+        return np.asarray(jax.lax.scan(step, carried, grads)[0][0][0], np.float64)
+    apply = tf.function(optimizer.apply) if BACKEND == "tensorflow" else optimizer.apply
+    for grad in grads:
+        apply([grad])
+    return np.asarray(variable.numpy(), np.float64)
+
+
+def model_with(optimizer, dtype="float32", **options):
+    layers = [
+        keras.layers.Dense(
+            width,
+            "tanh",
+            kernel_initializer=keras.initializers.GlorotUniform(width),
+            bias_initializer="ones",
+            dtype=dtype,
+        )
+        for width in (4, 2)
+    ]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def fit(model, **options):
+    model.fit(X, Y, batch_size=8, shuffle=False, verbose=0, **options)
+    return np.concatenate([weight.ravel().astype(np.float32) for weight in model.get_weights()])
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *((name, {}) for name in NAMES),
+        (
+            "SGD",
+            {"learning_rate": keras.optimizers.schedules.CosineDecay(0.01, 200), "momentum": 0.9, "nesterov": True},
+        ),
+        ("RMSprop", {"rho": 0.8, "momentum": 0.5, "centered": True, "epsilon": 1e-4}),
+        ("Adam", {"beta_2": 0.9, "amsgrad": True, "weight_decay": 0.1}),
+    ],
+)
+def test_matches_keras_over_200_steps(name, arguments):
+    actual, expected = (getattr(module, name)(**arguments) for module in (ours, keras.optimizers))
+    assert_allclose(train(actual), train(expected), atol=1e-5)
+    assert [variable.shape for variable in actual.variables] == [variable.shape for variable in expected.variables]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_signatures_show_kerass_own_defaults(name):
+    theirs = inspect.signature(getattr(keras.optimizers, name).__init__).parameters.values()
+    shown = list(inspect.signature(getattr(ours, name).__init__).parameters.values())[:-1]
+    assert [(each.name, each.default) for each in shown] == [(each.name, each.default) for each in theirs][: len(shown)]
+
+
+# The other backends follow the same graph as optax, whose tests take every pair.
+PAIRS = [(name, convention) for name in EXISTS for convention in EXISTS[name] if convention != "keras"]
+
+
+@pytest.mark.parametrize(("name", "convention"), PAIRS if BACKEND == "torch" else PAIRS[::6])
+def test_each_convention_matches_its_recurrence(name, convention):
+    settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5, "eps": 1e-4}}.get(name, {"eps": 1e-4})
+    settings = {**settings, "lr": 2**-7, "weight_decay": 0.1}
+    reference = Recurrence(name, START, convention, **settings)
+    for grad in GRADS:
+        reference.step(grad)
+    optimizer = ours.from_rule(RULES[name.lower()])(convention=convention, **settings)
+    assert_allclose(train(optimizer), reference.p, atol=2e-5)
+
+
+def test_a_convention_supplies_what_was_left_out():
+    optimizer = ours.Nadam(beta_1=0.8, convention="torch")
+    assert (optimizer.beta_1, optimizer.beta_2, optimizer.epsilon) == (0.8, 0.999, 1e-8)
+    assert optimizer.get_config()["learning_rate"] == pytest.approx(2e-3)
+
+
+def test_the_textbooks_calls_work_as_written():
+    assert ours.RMSprop(lr=0.003, rho=0.8).get_config()["learning_rate"] == pytest.approx(0.003)
+    assert ours.Adam(lr=0.003, beta_1=0.9, beta_2=0.99).beta_2 == 0.99
+
+
+def accumulating(module):
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.05, 3, 0.5)
+    optimizer = module.Nadam(schedule, weight_decay=0.5, global_clipnorm=0.1, gradient_accumulation_steps=2)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        accumulating,
+        lambda m: m.RMSprop(
+            0.01, clipnorm=0.1, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=4, loss_scale_factor=8.0
+        ),
+        lambda m: keras.optimizers.LossScaleOptimizer(
+            m.Adam(0.05, clipvalue=0.05), initial_scale=2.0**126, dynamic_growth_steps=1
+        ),
+    ],
+    ids=["accumulation", "ema", "loss_scale"],
+)
+def test_fit_matches_keras_with_its_features(build):
+    assert_allclose(fit(model_with(build(ours))), fit(model_with(build(keras.optimizers))), atol=1e-5)
+
+
+def test_a_saved_model_resumes_exactly(tmp_path):
+    schedule = keras.optimizers.schedules.CosineDecay(0.01, 20)
+    model = model_with(ours.Nadam(schedule, weight_decay=0.1, convention="torch"), "bfloat16")
+    fit(model)
+    model.save(tmp_path / "model.keras")
+    resumed = keras.models.load_model(tmp_path / "model.keras")
+    assert resumed.optimizer.get_config() == model.optimizer.get_config()
+    assert_array_equal(fit(resumed), fit(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("Nadam", {}), ("Adam", {"amsgrad": True}), ("RMSprop", {"momentum": 0.5, "centered": True})],
+)
+def test_stock_state_loads_in_its_saved_order(name, arguments):
+    optimizers = [getattr(module, name)(0.1, **arguments) for module in (ours, keras.optimizers)]
+    for optimizer in optimizers:
+        optimizer.apply(
+            [keras.ops.full((2,), 1.0), keras.ops.full((2,), 3.0)], [keras.Variable(np.ones(2, "f")) for _ in "ab"]
+        )
+    for actual, expected in zip(*(optimizer.variables for optimizer in optimizers), strict=True):
+        assert_allclose(actual.numpy(), expected.numpy(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_variables_train(dtype):
+    assert_allclose(train(ours.Adam(), np.ones((200, 2), "f"), np.ones(2, "f"), dtype), 0.8, atol=2e-3)
+
+
+def test_a_missing_gradient_skips_the_variable_but_not_the_count():
+    results = []
+    for optimizer in (ours.Nadam(0.1, weight_decay=0.1), keras.optimizers.Nadam(0.1, weight_decay=0.1)):
+        variables, one = [keras.Variable(np.ones(2, "f")) for _ in "ab"], keras.ops.ones(2)
+        optimizer.build(variables)
+        with pytest.warns(UserWarning, match="do not exist"):
+            optimizer.apply([None, one], variables)
+        optimizer.apply([one], variables[:1])
+        optimizer.beta_1, optimizer.learning_rate = 0.5, 0.2
+        optimizer.apply([one, -one], variables[::-1])
+        results.append([variable.numpy() for variable in variables])
+    assert_allclose(*results, atol=1e-5)
+
+
+def test_a_rule_of_your_own_matches_keras_and_survives_a_config():
+    optimizer = ours.from_rule(LION)(lr=0.01, betas=(0.8, 0.9), weight_decay=0.1)
+    copy = keras.optimizers.deserialize(keras.optimizers.serialize(optimizer))
+    assert_allclose(train(copy), train(keras.optimizers.Lion(0.01, 0.8, 0.9, 0.1)), atol=1e-5)
+
+
+def test_pickle_keeps_the_convention():
+    assert (
+        pickle.loads(pickle.dumps(ours.RMSprop(convention="tf1", lr=0.1))).settings()["initial_accumulator_value"] == 1
+    )
+
+
+def switch_momentum_on_late():
+    optimizer = ours.SGD()
+    optimizer.apply([keras.ops.ones(2)], [keras.Variable(np.ones(2, "f"))])
+    optimizer.momentum = 0.9
+    optimizer.apply([keras.ops.ones(2)])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: ours.Adam(0.1, lr=0.1), TypeError, "lr means learning_rate"),
+        (lambda: ours.Adam(beta_2=1.0), ValueError, "beta parameter at index 1"),
+        (lambda: ours.Adam(convention="optax"), ValueError, "no default learning rate"),
+        (lambda: ours.Adamax(convention="tf1"), ValueError, "It exists in"),
+        (lambda: ours.Adam(beta=0.1), ValueError, "not recognized.*beta"),
+        (lambda: ours.Adam.from_config({"format_version": 2}), ValueError, "upgrade steprule"),
+        (lambda: ours.from_rule(Rule("Odd", lambda g: g, defaults={"built": 1.0}))(0.1), ValueError, "'built'"),
+        (switch_momentum_on_late, ValueError, "momentum cannot be switched on"),
+    ],
+)
+def test_bad_input_names_its_cause(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
+
+
+@only_on("torch")
+def test_torch_takes_the_fused_kernel_and_keeps_state_in_the_variables_for_any_layout():
+    import torch
+
+    weight = torch.nn.Parameter(torch.zeros(2, 3, 2, 2).to(memory_format=torch.channels_last))
+    optimizer, grad = ours.Adam(), torch.arange(24.0).reshape(2, 3, 2, 2)
+    optimizer.build([keras.Variable(weight)])
+    for _ in range(2):
+        optimizer.apply([grad])
+    assert [item.path for item in optimizer._fused._engine.plan.items] == ["cpu"]
+    assert_allclose(optimizer.variables[2].numpy(), 0.19 * grad, rtol=1e-6)
+
+
+@only_on("torch")
+def test_a_stateless_step_on_torch_changes_nothing():
+    variable, optimizer, grad = keras.Variable(START.copy()), ours.Nadam(0.1), keras.ops.convert_to_tensor(GRADS[0])
+    optimizer.build([variable])
+    weights, state = optimizer.stateless_apply(optimizer.variables, [grad], [variable])
+    assert_array_equal(variable.numpy(), START)
+    optimizer.apply([grad])
+    for stateless, stateful in zip([*weights, *state], [variable, *optimizer.variables], strict=True):
+        assert_allclose(keras.ops.convert_to_numpy(stateless), stateful.numpy(), atol=1e-6)
+
+
+@only_on("tensorflow")
+def test_repeated_rows_of_a_sparse_gradient_add_up_in_a_plain_float64_variable():
+    table, optimizer = tf.Variable(np.ones((3, 2))), ours.Adamax(0.5, convention="torch")
+    sparse = tf.IndexedSlices(tf.ones((2, 2), tf.float64), tf.constant([1, 1]), tf.constant([3, 2]))
+    tf.function(lambda: optimizer.apply([sparse], [table]))()
+    reference = Recurrence("Adamax", np.ones((3, 2)), lr=0.5)
+    assert_allclose(table.numpy(), reference.step([[0, 0], [2, 2], [0, 0]]), rtol=1e-14)
+
+
+@only_on("tensorflow")
+def test_mirrored_replicas_match_one_device():
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        mirrored = model_with(ours.Nadam(0.05))
+    assert_allclose(fit(mirrored), fit(model_with(ours.Nadam(0.05))), atol=1e-5)

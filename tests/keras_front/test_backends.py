@@ -1,0 +1,23 @@
+"""Keras fixes its backend at import, so each backend's checks run in a process of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("name", ["torch", "jax", "tensorflow"])
+def test_keras_on(name):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("on_one_backend.py"),
+    ]
+    result = subprocess.run(command, env={**os.environ, "KERAS_BACKEND": name}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

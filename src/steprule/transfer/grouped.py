@@ -1,0 +1,116 @@
+"""Runs from and to torch and NumPy, whose optimizers have parameter groups and a count for each parameter."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import steprule
+from steprule.kernels.program import STEP
+from steprule.rules import RULES, Rule
+from steprule.transfer.matching import Convert, Match, matched
+from steprule.transfer.run import Parameter, Run, portable
+
+
+def from_torch(optimizer: Any) -> Run:
+    """`optimizer` is from steprule.torch or torch.optim. It has names if it was given `named_parameters()`."""
+    if isinstance(optimizer, steprule.torch.optimizer.RuleOptimizer):
+        return _read(optimizer.rule, optimizer, optimizer.plain_state_dict(), _tensor_to_numpy)
+    stock = {getattr(steprule.torch._optim, rule.name, None): rule for rule in RULES.values()}
+    for cls in type(optimizer).__mro__:
+        if cls in stock:
+            return _read(stock[cls], optimizer, optimizer.state_dict(), _tensor_to_numpy)
+    raise TypeError(f"steprule has no rule for torch's {type(optimizer).__name__}")
+
+
+def from_numpy(optimizer: Any) -> Run:
+    # SGD keeps no count for each parameter, but a schedule needs one.
+    updates = optimizer.param_groups[0]["updates"]
+    return _read(optimizer.rule, optimizer, optimizer.plain_state_dict(), np.array, updates)
+
+
+def to_torch(
+    run: Run, params: Iterable[Any] | Mapping[str, Any], *, match: Match = "order", convert: Convert | None = None,
+    **settings: Any,
+) -> Any:  # fmt: skip
+    """A steprule.torch optimizer for `model.parameters()` or `model.named_parameters()`."""
+    constructor = steprule.torch.from_rule(run.rule)
+    import torch
+
+    named, has_names = _named(params)
+    parameters = matched(run, named, match, convert, settings)
+    groups: dict[str, list[int]] = {}
+    for at, parameter in enumerate(parameters):
+        groups.setdefault(repr(sorted(parameter.settings.items())), []).append(at)
+    members = [[named[at] if has_names else named[at][1] for at in group] for group in groups.values()]
+    return _build(constructor, run, parameters, list(groups.values()), members, lambda x: torch.from_numpy(x.copy()))
+
+
+def to_numpy(
+    run: Run, params: Iterable[Any] | Mapping[str, Any], *, match: Match = "order", convert: Convert | None = None,
+    **settings: Any,
+) -> Any:  # fmt: skip
+    """A steprule.numpy optimizer for a list or dict of arrays."""
+    named, has_names = _named(params)
+    parameters = matched(run, named, match, convert, settings)
+    # `step` takes gradients in the order of the groups, so only neighbours share one.
+    groups: list[list[int]] = []
+    for at, parameter in enumerate(parameters):
+        if not at or parameter.settings != parameters[at - 1].settings:
+            groups.append([])
+        groups[-1].append(at)
+    members = [dict(named[at] for at in group) if has_names else [named[at][1] for at in group] for group in groups]
+    optimizer = _build(steprule.numpy.from_rule(run.rule), run, parameters, groups, members, np.asarray)
+    optimizer.param_groups[0]["updates"] = run.updates
+    return optimizer
+
+
+def _tensor_to_numpy(tensor: Any) -> np.ndarray:
+    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return (whole.float() if whole.itemsize < 4 else whole).to_dense().numpy(force=True).copy()
+
+
+def _read(
+    rule: Rule, optimizer: Any, saved: Mapping[str, Any], copy: Callable[[Any], np.ndarray], updates: int = 1
+) -> Run:
+    parameters: list[Parameter] = []
+    keys = [slot.key for slot in rule.state.values()]
+    for live, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        settings, names = portable(rule, group), group.get("param_names")
+        for index, (param, position) in enumerate(zip(live["params"], group["params"], strict=True)):
+            state = saved["state"].get(position, {})
+            arrays = {key: copy(state[key]) for key in keys if state.get(key) is not None}
+            step = int(state.get(STEP.key, 0) if rule.keeps_step else updates)
+            name = names[index] if names else str(len(parameters))
+            parameters.append(Parameter(name, tuple(param.shape), settings, step, arrays))
+    return Run(rule, parameters)
+
+
+def _named(params: Iterable[Any] | Mapping[str, Any]) -> tuple[list[tuple[str, Any]], bool]:
+    """Where parameters have no names, their positions stand in."""
+    items: list[Any] = list(params.items() if isinstance(params, Mapping) else params)
+    has_names = all(isinstance(item, tuple) for item in items)
+    return items if has_names else [(str(at), item) for at, item in enumerate(items)], has_names
+
+
+def _build(
+    constructor: Any, run: Run, parameters: list[Parameter], groups: list[list[int]], members: list[Any],
+    wrap: Callable[[np.ndarray], Any],
+) -> Any:  # fmt: skip
+    def spelled_out(parameter: Parameter) -> dict[str, Any]:
+        # Otherwise a group would take the first one's form.
+        return run.rule.settings(parameter.settings["convention"], parameter.settings)
+
+    settings = [
+        spelled_out(parameters[group[0]]) if at else parameters[group[0]].settings for at, group in enumerate(groups)
+    ]
+    optimizer = constructor(
+        [{**each, "params": params} for each, params in zip(settings, members, strict=True)], **settings[0]
+    )
+    state = {
+        position: {STEP.key: parameter.step, **{key: wrap(array) for key, array in parameter.state.items()}}
+        for position, parameter in enumerate(parameters[at] for group in groups for at in group)
+        if parameter.state or (parameter.step and run.rule.keeps_step)
+    }
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    return optimizer

@@ -1,0 +1,91 @@
+"""Finds each new parameter in a run, and checks that the run fits before anything is built."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from steprule.engine.items import naming
+from steprule.transfer.run import Parameter, Run
+
+# By order, by equal names, or by the name in the run for each new name.
+Match = Literal["order", "name"] | Mapping[str, str] | Callable[[str], str]
+# From a new parameter's name and an array of its state, that array in the new layout.
+Convert = Callable[[str, np.ndarray], np.ndarray]
+
+
+def matched(
+    run: Run, named: Sequence[tuple[str, Any]], match: Match, convert: Convert | None, settings: Mapping[str, Any]
+) -> list[Parameter]:
+    """The run's parameters with the order, names and layout of `named`, and with `settings` in place of their own."""
+    if not named:
+        raise ValueError("there are no parameters to move the run to")
+    names = [name for name, _ in named]
+    sources = _by_order(run, names) if match == "order" else _by_name(run, names, match)
+    parameters = []
+    for (name, array), source in zip(named, sources, strict=True):
+        with naming(f"parameter {name!r} ({source.name!r} in the run)"):
+            fitted = _fitted(run, source, name, tuple(np.shape(array)), convert)
+        parameters.append(replace(fitted, settings={**source.settings, **settings}))
+    return parameters
+
+
+def _by_order(run: Run, names: list[str]) -> list[Parameter]:
+    ours, theirs = len(names), len(run.parameters)
+    if ours != theirs:
+        unmatched = names[theirs] if ours > theirs else run.parameters[ours].name
+        raise ValueError(
+            f"parameter {unmatched!r} has no match: the run has {theirs} parameters, and {ours} were given"
+        )
+    return run.parameters
+
+
+def _by_name(run: Run, names: list[str], match: Match) -> list[Parameter]:
+    if isinstance(match, str) and match != "name":
+        raise ValueError(f"match must be 'order', 'name', a dict or a function, not {match!r}")
+    held = Counter(parameter.name for parameter in run.parameters)
+    wanted = [
+        name if isinstance(match, str) else match(name) if callable(match) else match.get(name, name) for name in names
+    ]
+    uses = Counter(wanted)
+    for name, source in zip(names, wanted, strict=True):
+        if not held[source]:
+            raise ValueError(f"parameter {name!r} has no match: the run has no {source!r}. It has {list(held)}")
+        if held[source] > 1 or uses[source] > 1:
+            raise ValueError(f"parameter {name!r} has no single match: the name {source!r} occurs twice")
+    for parameter in run.parameters:
+        if parameter.step and not uses[parameter.name]:
+            raise ValueError(f"parameter {parameter.name!r} of the run has no match")
+    by_name = {parameter.name: parameter for parameter in run.parameters}
+    return [by_name[source] for source in wanted]
+
+
+def _fitted(run: Run, source: Parameter, name: str, shape: tuple[int, ...], convert: Convert | None) -> Parameter:
+    def converted(array: np.ndarray) -> np.ndarray:
+        result = np.asarray(convert(name, array) if convert else array)
+        if result.shape != shape:
+            raise ValueError(f"it has shape {shape}, but the run has {result.shape}. `convert` can change a layout")
+        return result
+
+    scalars = {slot.key for slot in run.rule.state.values() if slot.kind == "scalar"}
+    state = {key: array if key in scalars else converted(array) for key, array in source.state.items()}
+    if not state.keys() - scalars:
+        converted(np.broadcast_to(np.float32(0), source.shape))
+    return replace(source, name=name, shape=shape, state=state)
+
+
+def shared(parameters: Sequence[Parameter], host: str) -> tuple[dict[str, Any], list[bool]]:
+    """For a host with one count and one set of settings: those settings, and which parameters have weight decay."""
+    decays = [parameter.settings["weight_decay"] != 0 for parameter in parameters]
+    first = parameters[decays.index(True) if any(decays) else 0]
+    for parameter, decayed in zip(parameters, decays, strict=True):
+        own, usual = ({**each.settings, "step": each.step} for each in (parameter, first))
+        for name in sorted((own.keys() | usual.keys()) - (set() if decayed else {"weight_decay"})):
+            if own.get(name) != usual.get(name):
+                raise ValueError(
+                    f"parameter {parameter.name!r} has {name}={own.get(name)} and {first.name!r} has "
+                    f"{name}={usual.get(name)}, but {host} keeps one for all parameters"
+                )
+    return dict(first.settings), [decayed or not any(decays) for decayed in decays]

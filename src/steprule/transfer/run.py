@@ -1,0 +1,83 @@
+"""The neutral form of a run, and its file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from steprule.engine.options import OPTIONS
+from steprule.numpy import archive
+from steprule.rules import RULES, Rule
+
+FORMAT_VERSION = 1
+# The engine's options that change the trajectory. How state is stored is the new optimizer's choice.
+TRAVELLING_OPTIONS = ("max_grad_norm", "accumulate", "lazy")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """`settings` and `state` are under torch's names. `step` is the number of updates that it has had."""
+
+    name: str
+    shape: tuple[int, ...]
+    settings: dict[str, Any]
+    step: int
+    state: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A copy of an optimizer that belongs to no framework."""
+
+    rule: Rule
+    parameters: list[Parameter]
+
+    @property
+    def updates(self) -> int:
+        return max((parameter.step for parameter in self.parameters), default=0)
+
+    def __repr__(self) -> str:
+        conventions = ", ".join(sorted({parameter.settings["convention"] for parameter in self.parameters}))
+        return f"<Run {self.rule.name} ({conventions}): {len(self.parameters)} parameters, {self.updates} updates>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one .npz file, without pickle."""
+        described = [[each.name, each.shape, each.settings, each.step] for each in self.parameters]
+        header = {"run_format_version": FORMAT_VERSION, "rule": self.rule.name, "parameters": described}
+        archive.write(path, {"param_groups": header, "state": dict(enumerate(each.state for each in self.parameters))})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], rule: Rule | None = None) -> "Run":
+        """A file holds no code, so pass a rule of your own as `rule`."""
+        saved = archive.read(path)
+        header = saved["param_groups"]
+        if not isinstance(header, dict) or "run_format_version" not in header:
+            raise ValueError(f"{path} is not a saved run")
+        if header["run_format_version"] > FORMAT_VERSION:
+            raise ValueError(f"{path} has format version {header['run_format_version']}: upgrade steprule to load it")
+        rule = rule or RULES.get(header["rule"].lower())
+        if rule is None or rule.name != header["rule"]:
+            raise ValueError(f"{path} is a run of {header['rule']}: pass that rule")
+        parameters = [
+            Parameter(name, tuple(shape), portable(rule, settings), step, saved["state"].get(at, {}))
+            for at, (name, shape, settings, step) in enumerate(header["parameters"])
+        ]
+        return cls(rule, parameters)
+
+
+def portable(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's settings as Python's own values, without those that say nothing."""
+    convention = group.get("convention", "torch")
+    usual, settings = rule.settings(convention, {}), rule.settings(convention, group)
+    plain: dict[str, Any] = {name: settings[name] for name in rule.switches}
+    for name, length in rule.numbers.items():
+        value = settings[name]
+        plain[name] = tuple(map(float, value)) if length else None if value is None else float(value)
+    if plain.get("momentum") == 0 and "nesterov" in plain:
+        # It does nothing without momentum, and torch refuses it.
+        plain["nesterov"] = False
+    options = {name: group[name] for name in TRAVELLING_OPTIONS if group.get(name, OPTIONS[name]) != OPTIONS[name]}
+    kept = {name: value for name, value in plain.items() if name not in rule.form or value != usual[name]}
+    return {"convention": convention, **kept, **options}

@@ -72,7 +72,11 @@ class Symbol:
             "Write it element by element; for the gradient's norm, use max_grad_norm"
         )
 
-    __float__ = __int__ = __array__ = __array_function__ = __torch_function__ = _unknown_function
+    def __array_function__(self, function: Any, *args: Any) -> NoReturn:
+        refuse = self._reduction if hasattr(self, function.__name__) else self._unknown_function
+        refuse()
+
+    __float__ = __int__ = __array__ = _unknown_function
     __iter__ = __getitem__ = __matmul__ = sum = mean = norm = max = min = std = var = _reduction
     __array_ufunc__ = None
 

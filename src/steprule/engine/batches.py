@@ -8,11 +8,12 @@ import numpy as np
 
 from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
-from steprule.engine.items import Item
+from steprule.engine.items import Feed, Item
 from steprule.engine.probe import EMPTY_ADDRESS
 from steprule.kernels.array import Evaluator
 from steprule.kernels.batched import BatchedRun, can_batch
-from steprule.kernels.chunks import Table, cut_rows
+from steprule.kernels.chunks import GRAD_SHIFT, WEIGHT_SHIFT, Table, cut_runs
+from steprule.kernels.cpu import CHUNK_LENGTH
 from steprule.kernels.eager import library_operations, run_eagerly
 from steprule.kernels.program import CONTROLS, Program
 from steprule.storage.array import ITEM_BYTES, Array
@@ -39,9 +40,11 @@ class FusedBatch:
             self.table[:, :width],
         )
         sizes = np.array([item.geometry.size for item in items], np.int64)
-        self.weight_bytes = sizes * ITEM_BYTES[self.blueprint.weight_dtype]
+        self.spans = np.array([item.span for item in items], np.int64)
         self.launcher = host.launcher(items[0].path, host.local(items[0].param), self.table, sizes)
         self.run = self.launcher.run
+        if not items[0].geometry.dense:
+            self.launcher.use_chunks(np.concatenate([_runs_of_view(row, item) for row, item in enumerate(items)]))
 
     def follow(self, addresses: Table) -> None:
         self._addresses[...] = addresses[self.sources]
@@ -55,15 +58,25 @@ class FusedBatch:
         rows, values = item.grad
         width = item.geometry.size // max(item.geometry.shape[0], 1)
         self.table[0, 0] = host.address(values) or EMPTY_ADDRESS
-        self.launcher.use_chunks(cut_rows(np.asarray(rows), width, ITEM_BYTES[self.blueprint.grad_dtype]))
+        starts = np.asarray(rows) * width
+        shifts = (np.arange(len(starts)) * width - starts) * ITEM_BYTES[self.blueprint.grad_dtype]
+        self.launcher.use_chunks(cut_runs(0, starts, width, CHUNK_LENGTH, GRAD_SHIFT, shifts))
+
+
+def _runs_of_view(row: int, item: Item) -> Table:
+    view = item.geometry
+    starts = np.arange(0, view.size, view.run)
+    places = np.array(view.strides) @ np.unravel_index(starts, view.shape)
+    shifts = (places - starts) * ITEM_BYTES[item.blueprint.weight_dtype]
+    return cut_runs(row, starts, view.run, CHUNK_LENGTH, WEIGHT_SHIFT, shifts)
 
 
 class ArrayBatch:
     """Everything here goes through the framework's own operations, which check their arguments."""
 
-    def __init__(self, host: Host, items: list[Item], groups: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, host: Host, items: list[Item]) -> None:
         self.host, self.items, self.blueprint, self.sharding = host, items, items[0].blueprint, items[0].sharding
-        self.groups = groups
+        self.groups: Sequence[Mapping[str, Any]] = ()
         self._keys = [array.key for array in self.blueprint.kept]
         self._counters = [array for array in self.blueprint.kept if array.varies == TENSOR]
         self._ops = library_operations(host, self.blueprint.precision)
@@ -71,7 +84,7 @@ class ArrayBatch:
         self._planned = self._signatures()
 
     def _signatures(self) -> list[Any]:
-        arrays = [array for item in self.items for array in (item.param, *map(item.state.get, self._keys))]
+        arrays: list[Any] = [array for item in self.items for array in (item.param, *map(item.state.get, self._keys))]
         return [(x.shape, x.dtype, x.device) if self.host.is_array(x) else None for x in arrays]
 
     def is_current(self) -> bool:
@@ -85,7 +98,7 @@ class ArrayBatch:
         for item in self.items:
             if item.grad is not None or not program.needs_grad:
                 counts = tuple(item.state[array.key].item() for array in self._counters)
-                position = item.position if program.needs_index or item.alone or item.lazy else -1
+                position = item.position if program.needs_index or item.alone or item.feed is Feed.ROWS else -1
                 cohorts.setdefault((item.group, position, counts), []).append(item)
         numbers, total = table.on_host(), 0.0
         for (group, position, counts), items in cohorts.items():
@@ -127,7 +140,7 @@ class ArrayBatch:
             if not each:
                 args = (known, program.precision, item.geometry.order, differentiable)
                 total = total + run_eagerly(self.host, body, list(program.stores), arrays, arrays, *args)
-            if item.lazy:
+            if item.feed is Feed.ROWS:
                 for array in program.stores:
                     self._whole(item, array)[item.grad[0]] = arrays[array.key]
         return total
@@ -137,7 +150,7 @@ class ArrayBatch:
 
     def _arrays(self, item: Item) -> dict[str, Any]:
         arrays = {array.key: self._whole(item, array) for array in self.blueprint.arrays[1:] if array.varies}
-        if item.lazy:
+        if item.feed is Feed.ROWS:
             rows, values = item.grad
             return {"grad": values, **{key: whole[rows] for key, whole in arrays.items()}}
         return {"grad": item.grad, **arrays}

@@ -4,15 +4,14 @@ import math
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
 from steprule.engine.interrupts import uninterrupted
 from steprule.engine.items import Router
-from steprule.engine.plan import Habit, Plan, State
-from steprule.engine.state import Settler
+from steprule.engine.plan import Plan
+from steprule.engine.survey import Groups, State, Survey
 from steprule.rules import Rule
 
 # The number of batches in the open window. It lives in the first group, so that every kind of checkpoint carries it.
@@ -23,24 +22,28 @@ class Engine:
     """Steps parameters in place. Groups and state belong to the caller, who may change them between steps.
 
     Whatever depends on the gradients is a Python number on the CPU, and stays a device array on a GPU.
-    `first_place` is the position, group and index of the first parameter, where the engine sees only part of an optimizer.
     """
 
     def __init__(
-        self, rule: Rule, host: Host, defaults: Mapping[str, Any], first_place: tuple[int, int, int] = (0, 0, 0)
+        self,
+        rule: Rule,
+        host: Host,
+        defaults: Mapping[str, Any],
+        first_place: tuple[int, int, int] = (0, 0, 0),
+        router: Router | None = None,
     ) -> None:
-        self.rule, self.host, self.router = rule, host, Router(host)
-        self.table, self.first_place = GroupTable(rule, host, defaults), first_place
+        self.rule, self.host, self.router = rule, host, router or Router(host)
+        self.table = GroupTable(rule, host, defaults)
+        self.survey = Survey(self.router, self.table, first_place)
         self.plan: Plan | None = None
         self.grad_norm: Any = None
         self.overflows: Any = 0
         self.bad_norms: Any = 0
-        self._habits: dict[int, Habit] = {}
         self._lock, self._warned = threading.RLock(), False
 
     def step(
         self,
-        groups: Sequence[dict[str, Any]],
+        groups: Groups,
         members: Sequence[Sequence[Any]],
         params: list[Any],
         grads: list[Any],
@@ -62,12 +65,9 @@ class Engine:
                 return False
             plan = self._bind(groups, members, params, grads, state)
             try:
-                if (
-                    groups[0]["accumulate"] == 1
-                    and groups[0]["max_grad_norm"] is None
-                    and overflow is False
-                    and plan.is_one_call
-                ):
+                plain = groups[0]["accumulate"] == 1 and groups[0]["max_grad_norm"] is None and overflow is False
+                # Python cannot interrupt one native call.
+                if plain and plan.is_one_call:
                     self._announce(params, grads)
                     batch = plan.batches[0]
                     batch.run(batch.blueprint.update, self.table, (1 / loss_scale, 1.0, 1.0))
@@ -76,41 +76,28 @@ class Engine:
                     return self._step_in_stages(plan, groups[0], params, grads, state, 1 / loss_scale, overflow, flush)
             finally:
                 plan.release()
-                plan.created.clear()
+                self.survey.created.clear()
 
     def _bind(
         self,
-        groups: Sequence[dict[str, Any]],
+        groups: Groups,
         members: Sequence[Sequence[Any]],
         params: list[Any],
         grads: list[Any],
         state: State,
     ) -> Plan:
-        plan = self.plan
-        self.plan = None
-        current = plan and plan.version is self.table.version and plan.sizes == list(map(len, members))
-        if not (plan and current and plan.bind(groups, params, grads, state)):
-            plan = Plan(self.router, self.table, groups, members, grads, state, self._habits, self.first_place)
+        plan, sizes, self.plan = self.plan, list(map(len, members)), None
+        if plan and (plan.version is not self.table.version or plan.sizes != sizes):
+            plan = None
+        if not (plan and plan.bind(groups, params, grads, state)):
+            trusted = plan.still_true(groups, params, grads, state) if plan else {}
+            plan = Plan(self.survey, self.survey.items(groups, members, grads, state, trusted), sizes, params, state)
             if groups[0]["accumulate"] == 1:
                 groups[0].pop(PENDING, None)
             if not plan.bind(groups, params, grads, state):
                 raise RuntimeError("the parameters, gradients or state changed during the step")
         self.plan = plan
         return plan
-
-    def create_state(self, groups: Sequence[dict[str, Any]], state: State) -> None:
-        """Without waiting for gradients."""
-        self.table.refresh(groups)
-        for position, (at, param) in enumerate(
-            (at, param) for at, group in enumerate(groups) for param in group["params"]
-        ):
-            settings = self.table.settings[at]
-            # What cannot be stepped is reported when it first has a gradient.
-            with suppress(ValueError):
-                item = self.router.item((position, at, ""), param, self.table.recipes[at], settings)
-                state[self.host.state_key(position, param)] = Settler(
-                    self.host, item.blueprint, param, item.path
-                ).settle({}, settings)
 
     def _announce(self, params: list[Any], grads: list[Any]) -> None:
         self.host.announce_write([param for param, grad in zip(params, grads, strict=True) if grad is not None])
@@ -148,7 +135,7 @@ class Engine:
             else:
                 self._announce(params, grads)
         elif not accumulates:
-            for key in plan.created:
+            for key in self.survey.created:
                 del state[key]
         for batch in plan.batches if go is not False or accumulates else ():
             batch.run(batch.blueprint.update, self.table, (scale, go, due))

@@ -31,6 +31,7 @@ class GroupTable:
 
     def _resize(self, count: int) -> None:
         self.table = np.zeros((count, len(self._columns)))
+        self._address = self.table.ctypes.data
         self.on_device: dict[tuple[int, int], Any] = {}
         self.settings: list[dict[str, Any]] = [{} for _ in range(count)]
         self.recipes: list[Any] = [None] * count
@@ -41,10 +42,13 @@ class GroupTable:
     def on_host(self) -> np.ndarray:
         if not self.on_device:
             return self.table
-        table = self.table.copy()
+        self._fetched = self.table.copy()
         for cell, value in self.on_device.items():
-            table[cell] = float(value)
-        return table
+            self._fetched[cell] = float(value)
+        return self._fetched
+
+    def host_address(self) -> int:
+        return self.on_host().ctypes.data if self.on_device else self._address
 
     def refresh(self, groups: Sequence[dict[str, Any]]) -> None:
         """Raises for a bad setting. `version` changes with anything that a plan depends on."""
@@ -96,8 +100,7 @@ class GroupTable:
         for name in self._rule.numbers.keys() - {"lr"}:
             self._check_and_write(at, name, settings[name])
         recipe: Recipe = self._rule.recipe(settings)
-        structure = (*OPTIONS.keys() - {"max_grad_norm"}, "differentiable")
-        if recipe != self.recipes[at] or any(settings.get(name) != self.settings[at].get(name) for name in structure):
+        if recipe != self.recipes[at] or _structure(settings) != _structure(self.settings[at]):
             self.version = object()
         self.settings[at], self.recipes[at] = settings, recipe
 
@@ -116,6 +119,11 @@ class GroupTable:
             else:
                 self.table[cell] = part.item() if hasattr(part, "item") else part or 0.0
                 self.on_device.pop(cell, None)
+
+
+def _structure(settings: Mapping[str, Any]) -> tuple[Any, ...]:
+    options = map(settings.get, ("state_dtype", "lazy", "accumulate", "differentiable"))
+    return (*options, settings.get("max_grad_norm") is None)
 
 
 def _remembered(value: Any) -> Any:

@@ -20,6 +20,8 @@ class Geometry(NamedTuple):
 
     `packed` are the strides that state and gradients must have: the same, or C order where these are not dense.
     `order` lists the axes from the widest packed stride to the narrowest.
+    `reach` counts the places from the first element to the last. `run` is the length of the unbroken stretches of a
+    view, or 0 if they do not follow each other in C order.
     """
 
     shape: tuple[int, ...]
@@ -29,6 +31,8 @@ class Geometry(NamedTuple):
     dense: bool
     contiguous: bool
     order: tuple[int, ...]
+    reach: int
+    run: int
 
 
 class Sharding(NamedTuple):
@@ -49,8 +53,14 @@ def geometry(shape: tuple[int, ...], raw_strides: tuple[int, ...]) -> Geometry:
     strides = tuple(raw_strides[axis] if size and shape[axis] > 1 else 0 for axis in axes)
     order = tuple(sorted(axes, key=lambda axis: -strides[axis]))
     if pack(order) == strides:
-        return Geometry(tuple(shape), strides, strides, size, True, strides == pack(tuple(axes)), order)
-    return Geometry(tuple(shape), strides, pack(tuple(axes)), size, False, False, tuple(axes))
+        return Geometry(tuple(shape), strides, strides, size, True, strides == pack(tuple(axes)), order, size, size)
+    reach = run = 1
+    for axis in reversed(axes):
+        if shape[axis] > 1:
+            unbroken = run == reach == strides[axis]
+            run = run * shape[axis] if unbroken else run if strides[axis] >= reach else 0
+            reach += (shape[axis] - 1) * abs(strides[axis])
+    return Geometry(tuple(shape), strides, pack(tuple(axes)), size, False, False, tuple(axes), reach, run)
 
 
 class Host(ABC):

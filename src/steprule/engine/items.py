@@ -4,15 +4,42 @@ import math
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from steprule.engine.host import Geometry, Host, Path, Sharding
 from steprule.engine.state import FLOATS, rows_are_whole_blocks
 from steprule.kernels.program import Blueprint, precision_for
 from steprule.rules import Recipe
+from steprule.storage.array import ITEM_BYTES
+from steprule.storage.blocks import BLOCK_LENGTH
 
 # Below this size, blocks that cross rows save little, and would stop a checkpoint from loading into a sharded model.
 SMALL_TENSOR = 4096
+# Each unbroken run of a view takes a chunk of its own, which shorter runs do not repay.
+_SHORTEST_RUN = 32
+
+
+class Feed(Enum):
+    """What a gradient needs before a kernel can read it."""
+
+    AS_GIVEN = auto()
+    # A shard or a complex number: the probe checks what is inside.
+    UNWRAPPED = auto()
+    # Checked in Python, and copied into the weight's layout if need be.
+    FITTED = auto()
+    # Sparse rows, for a lazy step.
+    ROWS = auto()
+
+
+class Habit(NamedTuple):
+    """What a parameter's gradient last looked like."""
+
+    dtype: str | None = None
+    feed: Feed = Feed.AS_GIVEN
+
+
+_NO_HABIT = Habit()
 
 
 @dataclass(slots=True)
@@ -29,10 +56,15 @@ class Item:
     blueprint: Blueprint
     path: Path
     reason: str
-    lazy: bool = False
+    feed: Feed
     alone: bool = False
     state: MutableMapping[str, Any] = field(default_factory=dict)
     grad: Any = None
+
+    @property
+    def span(self) -> int:
+        """The bytes from the weight's first element to the end of its last."""
+        return self.geometry.reach * ITEM_BYTES[self.blueprint.weight_dtype]
 
 
 def parameter_name(group: Mapping[str, Any], group_index: int, index: int) -> str:
@@ -62,8 +94,7 @@ class Router:
         param: Any,
         recipe: Recipe,
         settings: Mapping[str, Any],
-        grad_dtype: str | None = None,
-        lazy: bool = False,
+        habit: Habit = _NO_HABIT,
     ) -> Item:
         """`place` is the position in the optimizer, the group, and a name for errors."""
         host, weight = self.host, self.host.local(param)
@@ -71,22 +102,25 @@ class Router:
         if dtype not in FLOATS:
             raise ValueError(f"its dtype must be a float of 16 bits or more, not {dtype}")
         path, reason = host.route(param, settings)
-        if path != "array" and not geometry.dense:
-            path, reason = "array", "a view with gaps"
-        elif lazy and (path == "gpu" or not geometry.contiguous):
-            path, reason = "array", "lazy rows"
         wanted = settings["state_dtype"]
+        if path != "array" and habit.feed is Feed.ROWS and (path == "gpu" or not geometry.contiguous):
+            path, reason = "array", "lazy rows"
+        elif path != "array" and not geometry.dense:
+            whole = geometry.run >= _SHORTEST_RUN and (wanted != "int8" or geometry.run % BLOCK_LENGTH == 0)
+            path, reason = ("cpu", "a view, run by run") if path == "cpu" and whole else ("array", "a view with gaps")
         state_dtype = wanted or precision_for(dtype)
         if wanted == "int8" and not _suits_blocks(tuple(param.shape), geometry, sharding, settings["lazy"]):
             state_dtype = "bfloat16"
         if settings.get("differentiable") and (wanted not in (None, "float32") or dtype not in ("float32", "float64")):
             raise ValueError("differentiable=True needs float32 or float64 weights and plain state")
         blueprint = Blueprint(
-            recipe, dtype, grad_dtype or dtype, state_dtype, wanted == "int8", settings["accumulate"] > 1
+            recipe, dtype, habit.dtype or dtype, state_dtype, wanted == "int8", settings["accumulate"] > 1
         )
         blueprint = self._blueprints.setdefault(blueprint, blueprint)
         position, group, name = place
-        return Item(position, group, param, name, geometry, weight.device, sharding, blueprint, path, reason, lazy)
+        return Item(
+            position, group, param, name, geometry, weight.device, sharding, blueprint, path, reason, habit.feed
+        )
 
 
 def _suits_blocks(shape: tuple[int, ...], geometry: Geometry, sharding: Sharding | None, lazy: bool) -> bool:

@@ -68,20 +68,15 @@ class Probe:
 def _scan(
     describe: int, context: int, none: int, owners: int, planned: int, arrays: int, optional: int, found: Any
 ) -> int:
-    count = peek64(owners + _LENGTH_OFFSET)
-    if count != peek64(planned + _LENGTH_OFFSET) or peek64(arrays + _LENGTH_OFFSET) != found.shape[1]:
+    count, total = peek64(owners + _LENGTH_OFFSET), peek64(arrays + _LENGTH_OFFSET)
+    if count != peek64(planned + _LENGTH_OFFSET) or total != found.shape[1]:
         return STALE
-    owners, planned, arrays = (
-        peek64(owners + _ITEMS_OFFSET),
-        peek64(planned + _ITEMS_OFFSET),
-        peek64(arrays + _ITEMS_OFFSET),
-    )
     for at in range(count):
-        if peek64(owners + 8 * at) != peek64(planned + 8 * at):
+        if peek64(peek64(owners + _ITEMS_OFFSET) + 8 * at) != peek64(peek64(planned + _ITEMS_OFFSET) + 8 * at):
             return STALE
-    moved = UNMOVED
-    for at in range(found.shape[1]):
-        array, before = peek64(arrays + 8 * at), found[0, at]
+    moved, items = UNMOVED, peek64(arrays + _ITEMS_OFFSET)
+    for at in range(total):
+        array, before = peek64(items + 8 * at), found[0, at]
         if array == none and at < optional:
             found[0, at] = 0
         else:

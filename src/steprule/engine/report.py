@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from steprule.engine.engine import Engine
-from steprule.engine.plan import State
+from steprule.engine.items import Feed, Item
+from steprule.engine.survey import State
 
 _PATHS = {"cpu": "fused CPU kernel", "gpu": "fused Triton kernel", "array": "array path"}
 
@@ -14,7 +15,11 @@ _PATHS = {"cpu": "fused CPU kernel", "gpu": "fused Triton kernel", "array": "arr
 def explain(engine: Engine, groups: Sequence[dict[str, Any]], state: State) -> str:
     host, table = engine.host, engine.table
     table.refresh(groups)
-    planned = {id(item.param): item for item in engine.plan.items if item.alone or item.lazy} if engine.plan else {}
+    planned = (
+        {id(item.param): item for item in engine.plan.items if item.alone or item.feed is Feed.ROWS}
+        if engine.plan
+        else {}
+    )
     lines, position = [], 0
     for at, group in enumerate(groups):
         tensors: Counter[str] = Counter()
@@ -25,11 +30,7 @@ def explain(engine: Engine, groups: Sequence[dict[str, Any]], state: State) -> s
                 item = planned.get(id(param)) or engine.router.item(
                     (position, at, ""), param, table.recipes[at], table.settings[at]
                 )
-                blueprint = item.blueprint
-                remainder = (
-                    f" with an {blueprint.weight.remainder.dtype} remainder" if blueprint.weight.remainder else ""
-                )
-                text = f"{_PATHS[item.path]} ({item.reason}); {blueprint.weight_dtype} weights{remainder}, {blueprint.state_dtype} state"
+                text = _describe(item)
             except ValueError as error:
                 text = f"cannot be stepped ({error})"
             tensors[text] += 1
@@ -45,3 +46,10 @@ def explain(engine: Engine, groups: Sequence[dict[str, Any]], state: State) -> s
             for text, count in tensors.items()
         ]
     return "\n".join(lines)
+
+
+def _describe(item: Item) -> str:
+    blueprint = item.blueprint
+    remainder = f" + {blueprint.weight.remainder.dtype} remainder" if blueprint.weight.remainder else ""
+    storage = f"{blueprint.weight_dtype} weights{remainder}, {blueprint.state_dtype} state"
+    return f"{_PATHS[item.path]} ({item.reason}); {storage}"

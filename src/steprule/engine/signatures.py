@@ -1,4 +1,4 @@
-"""The constructors that steprule.torch and steprule.numpy share. The defaults shown are those of the torch convention."""
+"""The constructors that steprule.torch and steprule.numpy share. The defaults shown are the torch convention's."""
 
 import functools
 import inspect

@@ -127,6 +127,12 @@ class Settler:
         if wanted is None:
             return {}
         value = state.get(REMAINDER)
+        local = self.host.local(value) if self.host.is_array(value) else None
+        if local is not None and self.host.dtype(local) == "int8" and tuple(local.shape) == (*self.geometry.shape, 2):
+            # A torch checkpoint holds 16 bits as two bytes.
+            joined = self.host.fit(local, self.host.empty(local, "int8", tuple(local.shape)), "int8", copy=True)
+            value = joined.view(self.host.xp.int16)[..., 0]
+            state = {REMAINDER: value}
         if self.host.is_array(value) and self.host.dtype(self.host.local(value)) != wanted.dtype:
             other = Array(REMAINDER, "int8" if wanted.dtype == "int16" else "int16")
             local = self._read(state, other)

@@ -32,6 +32,7 @@ class BatchedRun:
     def __call__(self, program: Program, arrays: Mapping[str, Tensors]) -> None:
         self.readers = Counter(arg for symbol in program.body for arg in symbol.args) + Counter(program.outputs)
         self.values = {symbol: arrays[symbol.detail.key] for symbol in program.body if symbol.op == "leaf"}
+        self.weights = arrays["weight"]
         self.targets = {id(arrays[array.key]) for array in program.stores}
         delayed = []
         for at, (array, value) in enumerate(program.stores.items(), 1):
@@ -46,7 +47,7 @@ class BatchedRun:
 
     def _result(self, value: Symbol, target: Tensors, overwrite: bool) -> Tensors:
         if not value.varies:
-            return [tensor.new_full(tensor.shape, self._scalar(value)) for tensor in target]
+            return self._sum(self._terms(value, 1.0), None)
         if value not in self.values:
             self.values[value] = self._compute(value, target if overwrite else None)
             self.spare.pop(id(self.values[value]), None)
@@ -76,8 +77,6 @@ class BatchedRun:
         op, args = symbol.op, symbol.args
         if self._is_sum(symbol):
             return self._sum(self._expand(symbol, 1.0), target)
-        if op == "where" and not args[0].varies and args[1].varies and args[2].varies:
-            return self._value(args[1] if self._scalar(args[0]) else args[2])
         if op in ("sqrt", "abs", "exp", "log") or (op in ("maximum", "minimum") and args[0].varies and args[1].varies):
             others = [self._value(arg) for arg in args[1:]]
             first = self._sum(self._terms(args[0], 1.0), target if op in ("maximum", "minimum") else None)
@@ -99,6 +98,8 @@ class BatchedRun:
 
     def _expand(self, symbol: Symbol, factor: float) -> list[Term]:
         match symbol.op, symbol.args:
+            case "where", (condition, a, b) if not condition.varies:
+                return self._terms(a if self._scalar(condition) else b, factor)
             case "neg", (a,):
                 return self._terms(a, -factor)
             case "add" | "sub", (a, b):
@@ -119,9 +120,12 @@ class BatchedRun:
     def _is_sum(self, symbol: Symbol) -> bool:
         if symbol.op in ("div", "ratio"):
             return all(arg.varies for arg in symbol.args) and (symbol.op == "div" or self._is_positive(symbol.args[1]))
-        return symbol.op in ("add", "sub", "mul", "neg")
+        return symbol.op in ("add", "sub", "mul", "neg") or (symbol.op == "where" and not symbol.args[0].varies)
 
     def _sum(self, terms: list[Term], target: Tensors | None) -> Tensors:
+        if all(len(term) == 1 for term in terms):
+            constant = sum(term[0] for term in terms)
+            return self._fresh([weight.new_full(weight.shape, constant) for weight in self.weights])
         mentions = [term for term in terms if any(part is target for part in term[1:])]
         in_place = len(mentions) == 1 and len(mentions[0]) == 2
         first = (

@@ -5,23 +5,23 @@ from numpy.typing import NDArray
 
 Table = NDArray[np.int64]
 
-# A chunk's columns. The shift, in bytes, lets packed sparse rows stand in for a dense gradient.
-ROW, START, STOP, GRAD_SHIFT = range(4)
+# A chunk's columns. The shifts, in bytes, serve a gradient or a weight that is not packed as the state is.
+COLUMNS = ROW, START, STOP, GRAD_SHIFT, WEIGHT_SHIFT = range(5)
 
 
 def cut(sizes: Table, length: int) -> Table:
     counts = -(-sizes // length)
-    chunks = np.zeros((counts.sum(), 4), np.int64)
+    chunks = np.zeros((counts.sum(), len(COLUMNS)), np.int64)
     rows = chunks[:, ROW] = np.repeat(np.arange(len(sizes)), counts)
     chunks[:, START] = (np.arange(len(rows)) - (counts.cumsum() - counts)[rows]) * length
     chunks[:, STOP] = np.minimum(chunks[:, START] + length, sizes[rows])
     return chunks
 
 
-def cut_rows(rows: Table, width: int, item_bytes: int) -> Table:
-    """Some rows of one table, whose gradients lie one after another."""
-    chunks = np.zeros((len(rows), 4), np.int64)
-    chunks[:, START] = rows * width
-    chunks[:, STOP] = chunks[:, START] + width
-    chunks[:, GRAD_SHIFT] = (np.arange(len(rows)) - rows) * (width * item_bytes)
+def cut_runs(row: int, starts: Table, run: int, length: int, column: int, shifts: Table) -> Table:
+    """Runs of equal length in one tensor, each with a shift of its own in `column`."""
+    chunks = cut(np.full(len(starts), run), length)
+    runs = chunks[:, ROW].copy()
+    chunks[:, START : STOP + 1] += starts[runs, None]
+    chunks[:, ROW], chunks[:, column] = row, shifts[runs]
     return chunks

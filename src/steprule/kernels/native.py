@@ -79,16 +79,20 @@ def _call(result: Any) -> Any:
     return call
 
 
-@intrinsic
-def poke64(context: Any, address: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[1], builder.inttoptr(args[0], I64.as_pointer()))
-        return context.get_dummy_value()
+def _poke(kind: Any) -> Any:
+    @intrinsic
+    def poke(context: Any, address: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()))
+            return context.get_dummy_value()
 
-    return types.void(types.int64, types.int64), emit
+        return types.void(types.int64, kind), emit
+
+    return poke
 
 
-peek32, peek64 = _peek(types.int32), _peek(types.int64)
+peek32, peek64, peek_float = _peek(types.int32), _peek(types.int64), _peek(types.float64)
+poke64, poke_float = _poke(types.int64), _poke(types.float64)
 call32, call64, call_float = _call(types.int32), _call(types.int64), _call(types.float64)
 
 

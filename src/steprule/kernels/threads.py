@@ -11,6 +11,9 @@ from typing import Any
 
 import numba
 
+from steprule.kernels.native import call64, compile_cached
+
+POOL_SIZE: int = numba.config.NUMBA_NUM_THREADS
 ELEMENTS_PER_THREAD = 32768
 # A generous bound on serial time. A parallel step that takes longer was waiting for a core.
 _SERIAL_SECONDS_PER_ELEMENT = 2e-9
@@ -32,7 +35,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def _start() -> None:
+def start_pool() -> None:
     # Starting the pool resets OpenMP's thread count, which torch shares, but only for the thread that does it.
     start_method = multiprocessing.get_start_method(allow_none=True)
     starter = threading.Thread(target=numba.get_num_threads)
@@ -44,6 +47,7 @@ def _start() -> None:
 
 @contextmanager
 def _team_of(threads: int) -> Iterator[None]:
+    """A team of the caller's size spares OpenMP from resizing it twice a step."""
     before = numba.get_num_threads()
     numba.set_num_threads(threads)
     try:
@@ -52,20 +56,30 @@ def _team_of(threads: int) -> Iterator[None]:
         numba.set_num_threads(before)
 
 
-def run_in_parallel(load: Callable[[], Callable[..., Any]], args: tuple[Any, ...], elements: int, limit: int) -> Any:
-    """Calls `load()(*args, threads)`, or gives None where a serial call is the better choice."""
-    threads = min(limit, numba.config.NUMBA_NUM_THREADS, elements // ELEMENTS_PER_THREAD)
-    serial_seconds = elements * _SERIAL_SECONDS_PER_ELEMENT
+def _spread(work: int, job: int, threads: int) -> int:
+    for thread in numba.prange(threads):
+        call64(work, (job, thread, threads))
+    return 0
+
+
+@cache
+def _load_spread() -> Any:
+    start_pool()
+    whole = numba.int64
+    return compile_cached(numba.cfunc, whole(whole, whole, whole), _spread, parallel=True)
+
+
+def run_with_threads(run: Callable[..., float], args: tuple[Any, ...], elements: int, limit: int) -> float:
+    """Calls `run(*args, threads, spread)`. Given several threads, `spread(work, job, threads)` runs `work` on each."""
+    threads = min(limit, POOL_SIZE, elements // ELEMENTS_PER_THREAD)
     if threads < 2 or time.perf_counter() < _pool.serial_until or _pool.lock.locked():
-        return None
+        return run(*args, 1, 0)
     with _pool.lock:
-        _start()
-        function = load()
+        spread = _load_spread().address
         began = time.perf_counter()
-        # A team of the caller's size spares OpenMP from resizing it twice a step.
-        with _team_of(limit) if limit < numba.config.NUMBA_NUM_THREADS else _WHOLE_POOL:
-            result = function(*args, threads)
-        ended = time.perf_counter()
+        with _team_of(limit) if limit < POOL_SIZE else _WHOLE_POOL:
+            result = run(*args, threads, spread)
+    ended, serial_seconds = time.perf_counter(), elements * _SERIAL_SECONDS_PER_ELEMENT
     stall = ended - began - serial_seconds
     if stall > _STALL_SECONDS and serial_seconds < _LONG_STEP_SECONDS:
         _pool.serial_until = ended + min(20 * stall, _LONGEST_PAUSE_SECONDS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from steprule.kernels.chunks import COLUMNS, START, STOP
 from steprule.kernels.program import Program
 from steprule.storage.array import ITEM_BYTES, Array
 from steprule.storage.blocks import BLOCK_LENGTH
@@ -112,7 +113,7 @@ def _prepare(program: Program) -> Iterator[str]:
 
 
 def _sweep(program: Program) -> Iterator[str]:
-    yield "chunk = chunks + tl.program_id(0).to(tl.int64) * 4"
+    yield f"chunk = chunks + tl.program_id(0).to(tl.int64) * {len(COLUMNS)}"
     yield "row = tl.load(chunk)"
     yield f"cells = scalars + row * {len(program.scalars) + 1}"
     if program.total is not None:
@@ -126,8 +127,8 @@ def _sweep(program: Program) -> Iterator[str]:
 def _active_chunk(program: Program) -> Iterator[str]:
     loaded = [symbol.detail for symbol in program.body if isinstance(symbol.detail, Array)]
     columns = {array: program.arrays.index(array) for array in (*loaded, *program.stores)}
-    yield "first = tl.load(chunk + 1)"
-    yield "stop = tl.load(chunk + 2)"
+    yield f"first = tl.load(chunk + {START})"
+    yield f"stop = tl.load(chunk + {STOP})"
     yield f"blocks = tl.arange(0, {TILE_BLOCKS})[:, None]"
     yield f"lanes = blocks * {BLOCK_LENGTH} + tl.arange(0, {BLOCK_LENGTH})[None, :]"
     for column in columns.values():

@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from steprule.kernels.chunks import COLUMNS
 from steprule.kernels.native import I32, I64
 from steprule.kernels.program import Program
 from steprule.storage.array import ITEM_BYTES, Array
@@ -17,6 +18,7 @@ from steprule.storage.noise import INDEX, POSITION
 from steprule.trace import BLOCK, ELEMENT, Symbol
 
 LANES = 32
+PREFETCH_ELEMENTS = 512
 _BOOL, _FLOAT, _DOUBLE = ir.IntType(1), ir.FloatType(), ir.DoubleType()
 _REALS = {"float32": _FLOAT, "float64": _DOUBLE}
 _SIGNS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -191,12 +193,12 @@ def _emit_prepare(builder: Any, program: Program, row: Any, settings: Any, contr
     return builder.uitofp(arithmetic.get(program.active, 0), _DOUBLE)
 
 
-def _emit_sweep(builder: Any, program: Program, row: Any, scalars: Any, chunk: Any, _: Any) -> Any:
+def _emit_sweep(builder: Any, program: Program, row: Any, scalars: Any, chunk: Any, unused: Any) -> Any:
     real, lanes = _REALS[program.precision], BLOCK_LENGTH if program.has_blocks else LANES
     outer = _Arithmetic(builder, real, lanes)
-    start, stop, grad_shift = (builder.load(_word(builder, chunk, column)) for column in (1, 2, 3))
+    _, start, stop, *shifts = (builder.load(_word(builder, chunk, column)) for column in COLUMNS)
     bases = {array: builder.load(_word(builder, row, column)) for column, array in enumerate(program.arrays)}
-    bases[program.arrays[0]] = builder.add(bases[program.arrays[0]], grad_shift)
+    bases |= {array: builder.add(bases[array], shift) for array, shift in zip(program.arrays, shifts, strict=False)}
     for column, symbol in enumerate(program.scalars):
         outer.values[symbol] = builder.load(_word(builder, scalars, column, outer.types[symbol.kind]))
     lane_numbers = ir.VectorType(I32, lanes)([I32(lane) for lane in range(lanes)])
@@ -245,8 +247,20 @@ class _Memory:
             return pointer
         return builder.bitcast(pointer, ir.VectorType(kind, self.arithmetic.lanes).as_pointer())
 
+    def _prefetch(self, array: Array, pointer: Any) -> None:
+        """The hardware's prefetcher stops at each page. A prefetch past the end of an array does nothing."""
+        builder, item_bytes = self.builder, ITEM_BYTES[array.dtype]
+        bytes_pointer = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [bytes_pointer.type, I32, I32, I32])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for line in range(0, self.arithmetic.lanes * item_bytes, 64):
+            ahead = builder.gep(bytes_pointer, [I64(PREFETCH_ELEMENTS * item_bytes + line)])
+            builder.call(prefetch, [ahead, I32(0), I32(3), I32(1)])
+
     def load(self, array: Array) -> Any:
         arithmetic, pointer = self.arithmetic, self._pointer(array)
+        if arithmetic.mask is None and array.varies == ELEMENT:
+            self._prefetch(array, pointer)
         if arithmetic.mask is None or array.varies == BLOCK:
             value = self.builder.load(pointer, align=1)
         else:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import numba
 import numpy as np
 
 from steprule.engine.host import Geometry, Host, Path, geometry
 from steprule.engine.probe import Probe
+from steprule.kernels.threads import POOL_SIZE
 from steprule.numpy.probe import native_probe
 
 # NumPy has no bfloat16, so state holds its bits under a name.
@@ -22,7 +22,7 @@ class NumpyHost(Host):
 
     def __init__(self) -> None:
         # Tools that run several processes on one machine limit threads through this variable.
-        self._threads = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or numba.config.NUMBA_NUM_THREADS)
+        self._threads = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or POOL_SIZE)
 
     def probe(self) -> Probe:
         return native_probe() or Probe(self.describe)

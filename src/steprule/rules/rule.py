@@ -36,7 +36,7 @@ class Rule:
     """An optimizer's mathematics, from which every kernel and front end is derived.
 
     update: asks by name for any of `g` (gradient), `p` (weight), `h` (settings), `t` (update number, from 1) and
-        the slots. It returns the change to subtract from the weight, then each slot's new value in the order of `state`.
+        the slots. It returns the change to subtract from the weight, then each slot's new value, in order.
         A slot that is switched off arrives as None.
     defaults: the settings that users pass. Numbers and tuples of numbers may change at any step.
         Booleans and strings are switches, which `update` may test with `if`.

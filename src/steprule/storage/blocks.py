@@ -1,8 +1,18 @@
 """8-bit codes with scales for each block of elements. In both formats, zero bytes mean zero."""
 
-from steprule.storage.array import MAGNITUDE_BITS, Array, Stores, flush, from_bits, to_bits, to_int, to_real
+from steprule.storage.array import (
+    MAGNITUDE_BITS,
+    SMALLEST_NORMAL,
+    Array,
+    Stores,
+    flush,
+    from_bits,
+    to_bits,
+    to_int,
+    to_real,
+)
 from steprule.storage.noise import Noise
-from steprule.trace import BLOCK, Symbol, apply, maximum, ratio, where
+from steprule.trace import BLOCK, Symbol, apply, maximum, where
 
 BLOCK_LENGTH = 128
 
@@ -25,7 +35,7 @@ class Linear:
     def write(self, value: Symbol, noise: Noise) -> Stores:
         # Just under 127, so that rounding up cannot overflow.
         scale = flush(from_bits(_block_max(to_bits(value) & MAGNITUDE_BITS)) * (1 / 126.99))
-        codes = to_int(value * ratio(1, scale) + (noise.centered() + 128.5)) - 128
+        codes = to_int(value * (1 / maximum(scale, SMALLEST_NORMAL["float32"])) + (noise.fraction() + 128)) - 128
         return {self.codes: codes, self.scale: scale}
 
 
@@ -49,13 +59,14 @@ class Logarithmic:
         return where(codes < 0, -size, size) if self.signed else size
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
-        bits = to_bits(flush(value)) & MAGNITUDE_BITS
+        # A root is never subnormal.
+        bits = to_bits(value if value.op == "sqrt" else flush(value)) & MAGNITUDE_BITS
         top = _block_max(bits)
         # Negating the bits reverses their order and leaves zero at zero, so this finds the smallest non-zero size.
         smallest = -_block_max(-bits & MAGNITUDE_BITS) & MAGNITUDE_BITS
         bottom = maximum(smallest, top - (self.octaves << 23))
         spacing = to_real(to_int(to_real(top - bottom) * (1 / (self.levels - 1))) + 1)
-        depth = to_int(to_real(top - bits) * (1 / spacing) + (noise.centered() + 0.5))
+        depth = to_int(to_real(top - bits) * (1 / spacing) + noise.fraction())
         level = maximum(self.levels - depth, 1)
         # Out of range, a numerator falls to zero and a denominator rises: either way the step gets smaller.
         if self.signed:

@@ -26,7 +26,7 @@ def unpack(packed: Symbol, dtype: str) -> Symbol:
         return from_bits(packed)
     size = packed & MAGNITUDE_BITS
     finite = where(size < _FLOAT16_NORMAL, to_bits(to_real(size) * 2.0**-40), (size >> 3) + _EXPONENT_SHIFT)
-    return from_bits(where(size < INFINITY[dtype], finite, size | INFINITY["bfloat16"]) | (packed & _SIGN_BIT))
+    return from_bits(where(size < INFINITY[dtype], finite, (size >> 3) | INFINITY["bfloat16"]) | (packed & _SIGN_BIT))
 
 
 def read_float(array: Array) -> Symbol:

@@ -9,13 +9,14 @@ _GOLDEN = 0x9E3779B1
 
 
 class Noise:
-    """Each draw is uniform, and independent of other draws and other steps.
+    """Each draw is uniform, and independent of other steps.
 
     The hashing is done once per tensor. Elements walk on from that seed by the golden ratio, which costs one addition.
     """
 
     def __init__(self, t: Symbol) -> None:
         self._seed = _mix(to_int(t)) + POSITION
+        self._fraction = to_real(self._draw()) * 2.0**-32 + 0.5
 
     def _draw(self) -> Symbol:
         self._seed = _mix(self._seed + _GOLDEN)
@@ -24,9 +25,9 @@ class Noise:
     def bits(self, count: int) -> Symbol:
         return _top_bits(self._draw(), count)
 
-    def centered(self) -> Symbol:
-        """From -0.5 to 0.5."""
-        return to_real(self._draw()) * 2.0**-32
+    def fraction(self) -> Symbol:
+        """From 0 to 1. All callers get the same draw, which is cheaper and leaves each one's rounding unbiased."""
+        return self._fraction
 
 
 def _top_bits(x: Symbol, count: int) -> Symbol:

@@ -32,10 +32,10 @@ def hook_group(optimizer: Any, group_index: int) -> None:
     for index, param in enumerate(groups[group_index]["params"]):
         if param not in seen and (param.is_floating_point() or param.is_complex()):
             seen.add(param)
+            shared = optimizer._engine
             engine = Engine(
-                optimizer.rule, optimizer._engine.host, optimizer.defaults, (first + index, group_index, index)
+                shared.rule, shared.host, optimizer.defaults, (first + index, group_index, index), shared.router
             )
-            engine.router = optimizer._engine.router
             trainable = param.requires_grad
             hook = _newest[id(param)] = _Hook(optimizer, group_index, engine)
             handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)

@@ -17,7 +17,8 @@ class Adagrad(signatures.Adagrad, RuleOptimizer):
     def _configure(self, params: Any, given: dict[str, Any]) -> None:
         super()._configure(params, given)
         # torch makes this state at once, so that it can be shared between processes.
-        self._engine.create_state(self.param_groups, self.state)
+        self._engine.table.refresh(self.param_groups)
+        self._engine.survey.create_state(self.param_groups, self.state)
 
     def share_memory(self) -> None:
         for state in self.state.values():

@@ -1,4 +1,4 @@
-"""Lets `step` skip torch's wrapper for hooks and profiling while neither is in use. It costs as much as a small step."""
+"""Lets `step` skip torch's wrapper for hooks and profiling while neither is in use. It costs a small step's time."""
 
 import functools
 import sys

@@ -129,19 +129,20 @@ class TorchHost(Host):
         shape = self.geometry(local)
         if not shape.size:
             return None
-        reach = shape.size
-        if not shape.dense:
-            if written and any(
-                extent > 1 and not stride for extent, stride in zip(shape.shape, shape.strides, strict=True)
-            ):
-                return "several of its elements share one place in memory"
-            reach = 1 + sum((extent - 1) * stride for extent, stride in zip(shape.shape, shape.strides, strict=True))
+        if (
+            written
+            and not shape.dense
+            and any(extent > 1 and not stride for extent, stride in zip(shape.shape, shape.strides, strict=True))
+        ):
+            return "several of its elements share one place in memory"
         try:
             room = local.untyped_storage().nbytes()
         except (RuntimeError, NotImplementedError):
             return None
         return (
-            "its memory has been freed or shrunk" if room < (local.storage_offset() + reach) * local.itemsize else None
+            "its memory has been freed or shrunk"
+            if room < (local.storage_offset() + shape.reach) * local.itemsize
+            else None
         )
 
     def empty(self, like: Any, dtype: str, shape: tuple[int, ...] | None = None) -> Any:
@@ -168,7 +169,9 @@ class TorchHost(Host):
     def gradient(self, param: Any, grad: Any) -> Any:
         if shards.is_dtensor(param):
             grad = shards.local_gradient(param, grad)
-        return self.local(grad.to_dense().resolve_conj() if grad.layout != torch.strided or grad.is_conj() else grad)
+        if grad.layout != torch.strided or grad.is_conj() or grad.is_neg():
+            grad = grad.to_dense().resolve_conj().resolve_neg()
+        return self.local(grad)
 
     def is_sparse(self, grad: Any) -> bool:
         return isinstance(grad, torch.Tensor) and grad.is_sparse

@@ -11,6 +11,7 @@ from steprule.engine import checkpoint, report
 from steprule.engine.engine import Engine
 from steprule.engine.options import constructor_defaults, new_group
 from steprule.rules import Rule
+from steprule.storage.weights import REMAINDER
 from steprule.torch.backward import check_backward_settings, hook_group
 from steprule.torch.dispatch import is_profiling, outside_compiler, with_hooks
 from steprule.torch.host import TorchHost, device_route
@@ -29,7 +30,8 @@ class RuleOptimizer(torch.optim.Optimizer):
             raise RuntimeError("`fused` does not support `differentiable`")
         if defaults["fused"] and defaults["foreach"]:
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-        self._engine = Engine(self.rule, TorchHost(enclosing_partition()), defaults)
+        self._host = TorchHost(enclosing_partition())
+        self._engine = Engine(self.rule, self._host, defaults)
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -57,6 +59,10 @@ class RuleOptimizer(torch.optim.Optimizer):
     @outside_compiler
     def flush(self) -> None:
         """With `accumulate`, applies the mean of a window that is not full, such as the last of an epoch."""
+        if self._host.partition is not None:
+            raise RuntimeError(
+                "flush() cannot be used inside ZeroRedundancyOptimizer, which shares out weights only in step()"
+            )
         if self.param_groups[0].get("accumulate", 1) > 1:
             self._run(flush=True)
 
@@ -65,19 +71,17 @@ class RuleOptimizer(torch.optim.Optimizer):
         members = [group["params"] for group in groups]
         params = members[0] if len(members) == 1 else list(chain.from_iterable(members))
         grads = [None] * len(params) if flush else [param.grad for param in params]
-        scaling = self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else (1.0, False)
-        was_enabled = torch.is_grad_enabled()
-        try:
-            torch.set_grad_enabled(self.defaults["differentiable"])
-            self._engine.step(groups, members, params, grads, self.state, *scaling, flush)
-        finally:
-            torch.set_grad_enabled(was_enabled)
+        scale, overflow = (
+            self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else (1.0, False)
+        )
+        with torch.set_grad_enabled(self.defaults["differentiable"]):
+            self._engine.step(groups, members, params, grads, self.state, scale, overflow, flush)
 
     def _scaling(self, params: list[torch.Tensor]) -> tuple[Any, Any]:
         """GradScaler's scale and overflow flag. They stay on the device where a kernel can read them there."""
         if self._in_backward and hasattr(self, "found_inf"):
             raise RuntimeError("step_in_backward cannot be used with GradScaler, which finds overflows too late")
-        host = self._engine.host
+        host = self._host
         scale, overflow = host.local(getattr(self, "grad_scale", None)), host.local(getattr(self, "found_inf", 0))
         device = overflow.device if host.is_array(overflow) else params[0].device if params else torch.device("cpu")
         if device_route(device)[0] != "gpu":
@@ -126,6 +130,17 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     @outside_compiler
     @torch.no_grad()
+    def state_dict(self) -> dict[str, Any]:
+        """A 16-bit remainder is shown as pairs of bytes, because neither NCCL nor gloo can gather int16."""
+        saved, host = super().state_dict(), self._host
+        for key, state in saved.get("state", {}).items():
+            if isinstance(state, dict) and getattr(state.get(REMAINDER), "dtype", None) == torch.int16:
+                pairs = host.local(state[REMAINDER]).unsqueeze(-1).view(torch.int8)
+                saved["state"][key] = {**state, REMAINDER: host.wrap(pairs, state[REMAINDER], per_block=False)}
+        return saved
+
+    @outside_compiler
+    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Checks all of it first, then takes a copy. torch would cast float32 state to a 16-bit weight's dtype."""
         params = [param for group in self.param_groups for param in group["params"]]
@@ -166,7 +181,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         if "_engine" in vars(self):
             self._engine.plan = None
             return
-        self._engine = Engine(self.rule, TorchHost(), self.defaults)
+        self._host = TorchHost()
+        self._engine = Engine(self.rule, self._host, self.defaults)
         self._engine.overflows, self._engine.bad_norms = state["_skips"]
         for index in range(len(self.param_groups) if self._in_backward else 0):
             hook_group(self, index)

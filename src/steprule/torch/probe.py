@@ -78,7 +78,8 @@ def native_probe() -> NativeProbe | None:
     context = np.zeros(_ITEM_BYTES + _CODES, np.int64)
     try:
         library = ctypes.CDLL(torch._C.__file__)
-        context[:_TENSOR] = [ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p).value for name in _GETTERS]
+        getters = [library[f"aoti_torch_get_{name}"] for name in _GETTERS]
+        context[:_TENSOR] = [ctypes.cast(getter, ctypes.c_void_p).value or 0 for getter in getters]
         constants = [
             library[f"aoti_torch_{name}"]() for name in ("layout_strided", "device_type_cpu", "device_type_cuda")
         ]

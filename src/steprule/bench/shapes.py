@@ -1,10 +1,12 @@
 """The parameter shapes of some models, small to large."""
 
+from itertools import pairwise
+
 Shapes = list[tuple[int, ...]]
 
 
 def mlp(*widths: int) -> Shapes:
-    return [shape for a, b in zip(widths, widths[1:], strict=False) for shape in ((b, a), (b,))]
+    return [shape for a, b in pairwise(widths) for shape in ((b, a), (b,))]
 
 
 def _convolution(inputs: int, outputs: int, size: int) -> Shapes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-OURS, LIMIT = "steprule", "memory limit"
+OURS, LIMIT, COMPILED = "steprule", "memory limit", "torch.compile"
 Call = Callable[[], Any]
 
 
@@ -22,7 +22,7 @@ class Cell:
 
     @property
     def best_peer(self) -> str:
-        return min((name for name in self.seconds if name not in (OURS, LIMIT)), key=self.seconds.__getitem__)
+        return min((name for name in self.seconds if name not in (OURS, LIMIT, COMPILED)), key=self.seconds.__getitem__)
 
     @property
     def speedup(self) -> float:

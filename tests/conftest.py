@@ -1,0 +1,52 @@
+"""`backend` runs a test on each back end. With --gpu, Triton's kernels run on a real device, not in its interpreter."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the Triton kernels on a CUDA device")
+    parser.addoption("--slow", action="store_true", help="also run the tests that need minutes, or 12 GB of memory")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device, and runs only with --gpu")
+    config.addinivalue_line("markers", "slow: runs only with --slow")
+    # Test processes share the cores, so a spinning OpenMP thread would hold up the others.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if not config.getoption("--gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for marker in ("gpu", "slow"):
+            if item.get_closest_marker(marker) and not config.getoption(marker):
+                item.add_marker(pytest.mark.skip(reason=f"run make test-{marker}"))
+
+
+@pytest.fixture(params=["cpu", "array", "triton"])
+def backend(request, use_backend):
+    """The device to put tensors on."""
+    return use_backend(request.param)
+
+
+@pytest.fixture
+def use_backend(request, monkeypatch):
+    import numpy as np
+
+    def use(name):
+        if name == "triton" and not find_spec("triton"):
+            pytest.skip("Triton has no build for this platform")
+        if name == "triton" and request.config.getoption("--gpu"):
+            return "cuda"
+        route = {"triton": "gpu"}.get(name, name), "chosen by the test"
+        for module in ("host", "optimizer"):
+            monkeypatch.setattr(f"steprule.torch.{module}.device_route", lambda device: route)
+        return "cpu"
+
+    # The interpreter computes both sides of a `where` in NumPy.
+    with np.errstate(all="ignore"):
+        yield use

@@ -23,7 +23,7 @@ def by_name(result):
 
 
 def test_budgets_are_equal_and_runs_are_paired_on_fresh_seeds(tmp_path):
-    result = study(noisy_bowl, " Adam , NADAM : Keras", tmp_path, trials=8)
+    result = study(noisy_bowl, " Adam , NADAM : Keras", tmp_path, trials=np.int64(8))
     for phase, count in {"tuning": 8, "tuned": 3, "defaults": 3}.items():
         first, second = ([run["seeds"] for run in runs(result, name, phase)] for name in ("adam", "nadam:keras"))
         assert first == second
@@ -150,7 +150,7 @@ def test_a_rule_of_ones_own_can_enter(tmp_path):
         "Lion", update, state={"m": steprule.Slot("exp_avg")}, defaults={"lr": 1e-4, "betas": (0.9, 0.99)}
     )
     entrant = Entrant("lion", rule, space={"lr": (1e-3, 0.1), "beta1": Range(0.01, 0.5, one_minus=True)})
-    lion = by_name(study(noisy_bowl, [entrant, "sgd"], tmp_path))["lion"]
+    lion = by_name(study(noisy_bowl, [entrant, "sgd"], tmp_path, workers=1))["lion"]
     assert lion["tuned"]["mean"] < lion["defaults"]["mean"]
     assert "m' = beta2 * m" in lion["recurrence"]
     assert f"betas=({lion['chosen'][0]['beta1']}, 0.99)" in lion["arguments"][0]
@@ -190,6 +190,7 @@ def test_a_failing_task_is_shown_and_never_scored(tmp_path, task, message):
         ({"trials": 10**9}, "the limit is 100,000"),
         ({"workers": -1}, "workers must be"),
         ({"scheduler": "tcp://127.0.0.1:1"}, "not both"),
+        ({"scheduler": "127.0.0.1:port", "workers": None}, "No Dask scheduler answers at 127.0.0.1:port"),
         ({"data": "here"}, "for the built-in tasks"),
         ({"task": "cifar"}, "Unknown task 'cifar'"),
         ({"task": "absent.py:task"}, "There is no file absent.py"),

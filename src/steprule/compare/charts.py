@@ -85,7 +85,7 @@ class Charts:
                     points[point[STEPS]].append(point)
             if points:
                 curve = np.array([np.median(points[step], axis=0) for step in sorted(points)])
-                axes.plot(curve[:, column], curve[:, -1], marker="o" if len(curve) < 10 else "", markersize=3, **line)
+                axes.plot(curve[:, column], curve[:, -1], marker=_marker(len(curve)), markersize=3, **line)
                 drawn += curve[:, -1].tolist()
         axes.set_xlim(left=0)
         _fit_scores(axes, drawn)
@@ -135,18 +135,15 @@ class Charts:
     def budget(self) -> str:
         axes = self._score_axes("tuning trials")
         curves = {entrant["name"]: entrant["tuning"]["expected_best"] for entrant in self._results["entrants"]}
+        drawn: list[float] = []
+        # One trial that blew up rules the mean of the smallest budgets, and would flatten every other curve.
+        ceiling = 100 * max((abs(curve[-1]) for curve in curves.values() if curve), default=0) or np.inf
         for name, curve in curves.items():
-            axes.plot(
-                range(1, len(curve) + 1), curve, marker="o" if len(curve) < 10 else "", markersize=3, **self.lines[name]
-            )
+            shown = np.ma.masked_outside(curve, -ceiling, ceiling)
+            axes.plot(range(1, len(curve) + 1), shown, marker=_marker(len(curve)), markersize=3, **self.lines[name])
+            drawn += shown.compressed().tolist()
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        # The mean of the first few trials is ruled by any that blew up, so the later half sets the scale.
-        later = [value for curve in curves.values() for value in curve[(len(curve) - 1) // 2 :]]
-        if later and min(later) < max(later):
-            _fit_scores(axes, later)
-            scale = axes.yaxis.get_transform()
-            low, high = scale.transform(np.array([min(later), max(later)]))
-            axes.set_ylim(*scale.inverted().transform(np.array([low - (high - low) / 10, high + (high - low) / 10])))
+        _fit_scores(axes, drawn)
         return _picture(axes)
 
     def _score_axes(self, horizontal: str, height: float = 3.2) -> Axes:
@@ -155,6 +152,10 @@ class Charts:
 
 def _axes(height: float, horizontal: str, vertical: str) -> Axes:
     return Figure((WIDTH, height), layout="constrained").add_subplot(xlabel=horizontal, ylabel=vertical)
+
+
+def _marker(points: int) -> str:
+    return "o" if points < 10 else ""
 
 
 class _PlainLogLabels(LogFormatter):

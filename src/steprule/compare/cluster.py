@@ -14,6 +14,7 @@ from steprule.extras import needs_extra
 
 with needs_extra("compare"):
     from distributed import Client, KilledWorker, WorkerPlugin, as_completed
+    from distributed.comm import get_address_host_port
 
 CONNECT_SECONDS = 10
 
@@ -45,7 +46,9 @@ def cluster_pool(address: str, key: str, packed_job: bytes) -> Iterator[Pool]:
             raise TaskError(f"The cluster could not finish a run: {error}") from None
 
     try:
-        client = Client(address.strip(), timeout=CONNECT_SECONDS, set_as_default=False)
+        # A client that is given a malformed address takes a long time to shut down.
+        get_address_host_port(address)
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise StudyError(f"No Dask scheduler answers at {address}: {error}") from error
     with client:

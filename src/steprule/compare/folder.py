@@ -10,6 +10,7 @@ from typing import Any
 from steprule.compare.errors import StudyError
 from steprule.compare.plan import Plan, differences
 from steprule.compare.search import Record
+from steprule.extras import needs_extra
 
 FORMAT = 1
 
@@ -39,7 +40,8 @@ class StudyFolder:
 
     @contextmanager
     def writing(self, plan: Plan) -> Iterator[None]:
-        from filelock import FileLock, Timeout
+        with needs_extra("compare"):
+            from filelock import FileLock, Timeout
 
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -79,7 +81,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _write(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     versioned = {"format": FORMAT} | content
-    _replace(path, json.dumps(versioned, allow_nan=False))
+    _replace(path, json.dumps(versioned, allow_nan=False, default=lambda numpy_number: numpy_number.item()))
     return versioned
 
 

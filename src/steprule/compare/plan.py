@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from steprule.compare.errors import StudyError
 
 MAX_ENTRANTS = 20
 MAX_RUNS = 100_000
 MAX_WIDEN = 4
+MAX_NEEDED = 1000  # the most seeds that an undecided verdict asks for
 GOALS = ("min", "max")
 DECAY_FORMS = ("decoupled", "coupled")
 _KNOWN_GOALS = {"loss": "min", "error": "min", "perplexity": "min", "accuracy": "max"}
@@ -64,7 +67,7 @@ class Plan:
     @property
     def trials_each(self) -> int:
         """Tuning runs for each entrant in each search. Wider ranges give everyone the same extra budget."""
-        return self.trials * 2**self.widen
+        return int(self.trials * 2**self.widen)
 
     @property
     def observations(self) -> int:
@@ -81,7 +84,7 @@ class Plan:
 
 
 def require_whole(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, int) or value < least:
+    if not isinstance(value, int | np.integer) or value < least:
         raise StudyError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 

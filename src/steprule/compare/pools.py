@@ -7,8 +7,12 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import islice
 
-from steprule.compare import usercode, worker
+from joblib import cpu_count
+from joblib.externals.loky import ProcessPoolExecutor
+
+from steprule.compare import worker
 from steprule.compare.errors import TaskError
+from steprule.compare.packing import pack
 from steprule.compare.search import Record, Run
 
 Pool = Callable[[list[Run]], Iterator[Record]]
@@ -18,11 +22,11 @@ CRASHES_IN_A_ROW = 3
 def open_pool(job: worker.Job, workers: int | None, scheduler: str | None) -> AbstractContextManager[Pool]:
     if workers == 0:
         return nullcontext(lambda runs: map(job.execute, runs))
-    key, packed_job = f"steprule-{uuid.uuid4().hex}", usercode.pack(job)
+    key, packed_job = f"steprule-{uuid.uuid4().hex}", pack(job)
     if scheduler is not None:
         from steprule.compare.cluster import cluster_pool
 
-        return cluster_pool(scheduler, key, packed_job)
+        return cluster_pool(scheduler.strip(), key, packed_job)
     return closing(_LocalPool(key, packed_job, workers, job.threads))
 
 
@@ -30,9 +34,6 @@ class _LocalPool:
     """Joblib's process pool. Even one worker is a process of its own, so that it has the same thread limits."""
 
     def __init__(self, key: str, packed_job: bytes, workers: int | None, threads: int) -> None:
-        from joblib import cpu_count
-        from joblib.externals.loky import ProcessPoolExecutor
-
         self._key = key
         self._workers = workers or max(1, cpu_count() // threads)
         self._start = lambda: ProcessPoolExecutor(

@@ -1,5 +1,6 @@
 """Turns the finished runs into the content of results.json."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -33,7 +34,7 @@ def analyse(plan: Plan, entrants: Mapping[str, Entrant], records: list[Record]) 
     chosen = winners(plan, records)
     return {
         "plan": plan.record(),
-        "plan_hash": digest(sorted(plan.code.items()), sorted(plan.entrants), replace(plan, code={}).record()),
+        "plan_hash": digest(json.dumps(plan.record(), sort_keys=True, default=int)),
         "scored_on": scored,
         "entrants": [
             {"name": name}

@@ -8,9 +8,10 @@ from itertools import combinations
 import numpy as np
 from scipy import stats
 
+from steprule.compare.plan import MAX_NEEDED
+
 ALPHA = 0.05
 POWER = 0.8
-MAX_NEEDED = 1000
 
 
 @dataclass(frozen=True)

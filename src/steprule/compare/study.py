@@ -1,7 +1,6 @@
-"""A study from start to finish: fix the plan, do the runs that are missing, and report."""
+"""The Python entry point: fixes the plan, and gives the study that the folder holds or comes to hold."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +12,8 @@ from steprule.compare.errors import StudyError
 from steprule.compare.fingerprint import file_fingerprints
 from steprule.compare.folder import StudyFolder
 from steprule.compare.plan import DECAY_FORMS, PRESETS, Plan, choose, goal_of, require_whole
-from steprule.compare.pools import open_pool
-from steprule.compare.search import Record, Run, Schedule
 from steprule.compare.tasks import find_task
 from steprule.compare.trial import Trial
-from steprule.compare.worker import Job
 from steprule.extras import needs_extra
 
 
@@ -106,8 +102,13 @@ def compare(
     folder.check(plan)
     results = folder.finished_results()
     if results is None:
+        # These load slowly, and a finished study needs none of them.
+        with needs_extra("compare"):
+            from steprule.compare.runner import finish
+            from steprule.compare.worker import Job
+
         job = Job(plan, source.load(), load_entrants(entries), threads)
-        results = _finish(job, folder, workers, scheduler, quiet)
+        results = finish(job, folder, workers, scheduler, quiet)
     study = Study(folder.report, results)
     if not quiet:
         print(study)
@@ -120,45 +121,3 @@ def _given(value: Any, default: Any) -> Any:
 
 def _identity(entry: Entry) -> dict[str, Any]:
     return entry.identity() if isinstance(entry, Entrant) else file_fingerprints(entry.path)
-
-
-def _finish(job: Job, folder: StudyFolder, workers: int | None, scheduler: str | None, quiet: bool) -> dict[str, Any]:
-    # These load slowly, and a finished study needs none of them.
-    with needs_extra("compare"):
-        from tqdm import tqdm
-
-        from steprule.compare.report import render
-        from steprule.compare.results import analyse
-
-    plan = job.plan
-    schedule = Schedule(plan, job.entrants)
-    tuning, defaults = schedule.tuning_runs(), schedule.default_runs()
-    tuned = len(job.entrants) * plan.searches * plan.seeds
-    total = len(tuning) + tuned + len(defaults)
-    with open_pool(job, workers, scheduler) as pool, folder.writing(plan):
-        records: dict[str, Record] = folder.saved_runs()
-        if not quiet:
-            print(
-                f"{total:,} runs of {plan.steps:,} steps: {len(tuning):,} to tune, {tuned:,} on fresh seeds and "
-                f"{len(defaults):,} at default settings." + (f" {len(records):,} are done." if records else ""),
-                flush=True,
-            )
-        # A log file gets a line now and then instead of a moving bar.
-        interval = 0.1 if sys.stderr.isatty() else 10
-        with tqdm(
-            total=total, initial=len(records), unit="run", smoothing=0, mininterval=interval, disable=quiet
-        ) as bar:
-
-            def complete(runs: list[Run]) -> None:
-                for record in pool([run for run in runs if run.id not in records]):
-                    folder.save_run(record)
-                    records[record["id"]] = record
-                    bar.update()
-
-            complete(tuning + defaults)
-            complete(schedule.tuned_runs(records))
-            # A search in which every trial diverged has nothing to rerun.
-            bar.total = len(records)
-        results = folder.save_results(analyse(plan, job.entrants, list(records.values())))
-        folder.save_report(render(results))
-    return results

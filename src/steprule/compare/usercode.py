@@ -1,21 +1,16 @@
-"""Finds the user's code, and packs it so that a worker on another machine can run it."""
+"""Finds and imports the user's code, and tells it from a library's."""
 
 import functools
 import importlib.util
-import io
-import marshal
-import pickle
 import sys
 import sysconfig
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from steprule.compare.errors import StudyError, TaskError
-
-CACHED_FUNCTION = type(functools.cache(print))
 
 
 @dataclass(frozen=True)
@@ -56,44 +51,6 @@ def is_users(module: ModuleType | None) -> bool:
     path = Path(file)
     installed = {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(_standard_library())
     return path.is_absolute() and not installed
-
-
-def pack(value: Any) -> bytes:
-    """Pickles a value together with the user's functions, classes and data that it refers to."""
-    import cloudpickle
-
-    class Packer(cloudpickle.Pickler):
-        def reducer_override(self, item: Any) -> Any:
-            # A cached function pickles by name, which a worker without the user's files could not look up.
-            if isinstance(item, CACHED_FUNCTION) and is_users(sys.modules.get(item.__module__)):
-                return _cached, (item.__wrapped__, item.cache_parameters())
-            # Unlike cloudpickle, marshal keeps the name of the file, which a traceback needs.
-            if isinstance(item, CodeType):
-                return marshal.loads, (marshal.dumps(item),)
-            return super().reducer_override(item)
-
-    registered = cloudpickle.list_registry_pickle_by_value()
-    modules = [
-        m for name, m in list(sys.modules.items()) if is_users(m) and m.__name__ == name and name not in registered
-    ]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        buffer = io.BytesIO()
-        Packer(buffer).dump(value)
-        return buffer.getvalue()
-    except (pickle.PicklingError, TypeError) as error:
-        raise StudyError(
-            f"The task cannot be sent to worker processes: {error}. "
-            "Create that object inside the task, or set workers to 0 to run in this process."
-        ) from error
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
 
 
 @functools.cache

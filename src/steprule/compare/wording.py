@@ -1,6 +1,9 @@
 """The results in plain words, for the terminal and the report alike."""
 
+import math
 from typing import Any
+
+from steprule.compare.plan import MAX_NEEDED
 
 Results = dict[str, Any]
 _RELATIONS = {
@@ -70,31 +73,31 @@ def interval(results: Results, pair: dict[str, Any]) -> str:
     return f"{gap(results, pair['mean'])} [{gap(results, pair['low'])}, {gap(results, pair['high'])}]"
 
 
-def needed(results: Results, pair: dict[str, Any]) -> str:
-    """What it would take to decide an undecided pair."""
-    if pair["verdict"] != "undecided" or pair["mean"] is None:
+def needed(results: Results, *pairs: dict[str, Any]) -> str:
+    """How many seeds or searches would decide the undecided among these pairs."""
+    open_pairs = [pair for pair in pairs if pair["verdict"] == "undecided" and pair["mean"] is not None]
+    counts = sorted({pair["needed"] or math.inf for pair in open_pairs})
+    if not counts:
         return ""
-    return f"about {pair['needed']} {unit(results)}" if pair["needed"] else f"over 1,000 {unit(results)}"
+    least, most = (f"over {MAX_NEEDED:,}" if count == math.inf else str(count) for count in (counts[0], counts[-1]))
+    amount = f"{least} to {most}" if least != most else most if counts[0] == math.inf else f"about {most}"
+    return f"{amount} {unit(results)}"
 
 
 def verdicts(results: Results) -> list[str]:
     """A sentence for each pair or, where that would be too many to read, for each entrant and kind of verdict."""
-    pairs = results["comparisons"]
-    if len(results["entrants"]) <= 3:
-        return [
-            f"{pair['first']} {_RELATIONS[pair['verdict']]} {pair['second']}: {interval(results, pair)}"
-            + (f"; {more} would decide." if (more := needed(results, pair)) else ".")
-            for pair in pairs
-        ]
-    groups: dict[str, dict[str, list[str]]] = {}
-    for pair in pairs:
-        note = pair["reason"] or needed(results, pair)
-        others = groups.setdefault(pair["first"], {}).setdefault(pair["verdict"], [])
-        others.append(f"{pair['second']} ({note})" if note else pair["second"])
-    return [
-        f"{name} {'; '.join(f'{words} {_listed(found[kind])}' for kind, words in _RELATIONS.items() if kind in found)}."
-        for name, found in groups.items()
-    ]
+    groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    few = len(results["entrants"]) <= 3
+    for pair in results["comparisons"]:
+        groups.setdefault((pair["first"], pair["second"] if few else pair["verdict"], pair["reason"]), []).append(pair)
+    lines = []
+    for pairs in groups.values():
+        pair, more = pairs[0], needed(results, *pairs)
+        line = f"{pair['first']} {_RELATIONS[pair['verdict']]} {_listed([other['second'] for other in pairs])}"
+        if len(pairs) == 1 or pair["reason"]:
+            line += f": {interval(results, pair)}"
+        lines.append(f"{line}; {more} would decide." if more else f"{line}.")
+    return lines
 
 
 def scope(results: Results) -> str:

@@ -16,6 +16,8 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+import psutil
+from threadpoolctl import threadpool_limits
 
 from steprule.compare.entrants import Entrant
 from steprule.compare.errors import TaskError
@@ -75,8 +77,6 @@ def thread_variables(threads: int) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _limited_threads(threads: int) -> Iterator[None]:
-    from threadpoolctl import threadpool_limits
-
     with contextlib.ExitStack() as stack:
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -132,8 +132,6 @@ def start_local_worker(key: str, packed_job: bytes, parent_id: int) -> None:
 
 
 def _leave_with(parent_id: int) -> None:
-    import psutil
-
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(parent_id)
         while parent.status() != psutil.STATUS_ZOMBIE:

@@ -3,12 +3,20 @@
 import inspect
 import math
 import sys
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from steprule.engine.host import Sharding
+
+
+class Peers(NamedTuple):
+    """A process group, and the device on which each of its members takes part in a sum."""
+
+    group: Any
+    device: torch.device
 
 
 def is_dtensor(value: Any) -> bool:
@@ -17,25 +25,34 @@ def is_dtensor(value: Any) -> bool:
 
 
 def sharding_of(param: Any) -> Sharding:
+    _check_placements(param)
+    mesh = param.device_mesh
+    split = [(axis, placement) for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
+    groups = tuple(Peers(mesh.get_group(axis), torch.device(mesh.device_type)) for axis, _ in split)
+    return Sharding(groups, all(placement.dim == 0 for _, placement in split))
+
+
+def _check_placements(param: Any) -> None:
     if any(placement.is_partial() for placement in param.placements):
         raise ValueError("a DTensor with a Partial placement holds no weights that can be stepped")
-    split = [(axis, placement) for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
-    groups = tuple(param.device_mesh.get_group(axis) for axis, _ in split)
-    return Sharding(groups, all(placement.dim == 0 for _, placement in split))
 
 
 def local_gradient(param: Any, grad: Any) -> torch.Tensor:
     if not is_dtensor(grad):
         raise ValueError("it is a DTensor, but its gradient is not")
     if grad.placements != param.placements:
+        _check_placements(param)
         grad = grad.redistribute(param.device_mesh, param.placements)
     return shard(grad)
 
 
 def shard(tensor: Any) -> torch.Tensor:
-    local = tensor.to_local()
+    # The private attribute is several times cheaper than to_local(), but is not linked to the autograd graph.
+    local = None if torch.is_grad_enabled() else getattr(tensor, "_local_tensor", None)
+    if local is None:
+        local = tensor.to_local()
     # A pending collective hides behind a wrapper.
-    return local.wait() if hasattr(local, "wait") else local
+    return local if type(local) is torch.Tensor or not hasattr(local, "wait") else local.wait()
 
 
 def like_parameter(local: torch.Tensor, param: Any, per_block: bool) -> torch.Tensor:
@@ -44,27 +61,45 @@ def like_parameter(local: torch.Tensor, param: Any, per_block: bool) -> torch.Te
     return type(param).from_local(local, param.device_mesh, param.placements, shape=torch.Size(shape), stride=strides)
 
 
-def enclosing_partition() -> Any:
-    """The process group of the ZeroRedundancyOptimizer that is constructing us, if one is. It does not tell us itself."""
+def check_not_flattened(param: Any, settings: Mapping[str, Any]) -> None:
+    """FullyShardedDataParallel (FSDP1) gives the optimizer plain tensors, and no way to reach their other shards."""
+    if not getattr(param, "_fsdp_flattened", False):
+        return
+    if settings["max_grad_norm"] is not None:
+        reason = "hides its other shards from max_grad_norm"
+    elif settings["state_dtype"] == "int8" or param.itemsize == 2:
+        reason = "cannot save 8-bit state or the remainders of 16-bit weights"
+    else:
+        return
+    raise ValueError(f"FullyShardedDataParallel {reason}: use fully_shard (FSDP2)")
+
+
+def enclosing_partition() -> Peers | None:
+    """The peers of the ZeroRedundancyOptimizer that is constructing us, if one is. It does not tell us itself."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     frame = inspect.currentframe()
     while module and frame:
-        if frame.f_globals is vars(module) and isinstance(frame.f_locals.get("self"), module.ZeroRedundancyOptimizer):
-            return frame.f_locals["self"].process_group
+        owner = frame.f_locals.get("self") if frame.f_globals is vars(module) else None
+        if isinstance(owner, module.ZeroRedundancyOptimizer):
+            # Our own share may be empty, so the device comes from the whole model.
+            first = next(param for group in owner.param_groups for param in group["params"])
+            return Peers(owner.process_group, first.device)
         frame = frame.f_back
     return None
 
 
-def add_over_processes(totals: list[tuple[Sharding | None, Any]], partition: Any) -> Any:
-    """A replicated tensor counts once, because only the groups over which it is split are summed."""
-    by_groups: dict[tuple[Any, ...], Any] = {}
+def add_over_processes(totals: list[tuple[Sharding | None, Any]], partition: Peers | None) -> Any:
+    """A replicated tensor counts once, because only the groups over which it is split are summed.
+
+    Groups are reduced in the order of the parameters, which all processes share. The groups' names they do not.
+    """
+    by_groups: dict[tuple[Peers, ...], Any] = {}
     for sharding, total in totals:
         groups = sharding.groups if sharding else ()
         by_groups[groups] = _add(by_groups.get(groups, 0.0), total)
     whole: Any = 0.0
-    # Every process must reduce in the same order.
-    for groups in sorted(by_groups, key=lambda groups: [group.group_name for group in groups]):
-        whole = _add(whole, _all_reduce(by_groups[groups], groups))
+    for groups, total in by_groups.items():
+        whole = _add(whole, _all_reduce(total, groups))
     return whole if partition is None else _all_reduce(whole, (partition,))
 
 
@@ -74,12 +109,11 @@ def _add(a: Any, b: Any) -> Any:
     return a + (b if isinstance(b, float) else b.to(a.device, non_blocking=a.is_cuda))
 
 
-def _all_reduce(total: Any, groups: tuple[Any, ...]) -> Any:
-    for group in groups:
+def _all_reduce(total: Any, groups: tuple[Peers, ...]) -> Any:
+    for group, device in groups:
+        # Every process must send the same dtype, whichever path its own tensors took.
         if isinstance(total, float):
-            on_cpu = "cpu" in dist.get_backend_config(group)
-            total = torch.tensor(
-                total, dtype=torch.float64, device="cpu" if on_cpu else torch.accelerator.current_accelerator()
-            )
+            total = torch.full((), total, dtype=torch.float64, device=device)
+        total = total.to(device, torch.float64)
         dist.all_reduce(total, group=group)
     return total

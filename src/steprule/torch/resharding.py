@@ -1,0 +1,63 @@
+"""Loads a torch.distributed.checkpoint whose optimizer state is in another format than the loading optimizer's."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed.tensor as dtensor
+from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, TensorStorageMetadata
+
+from steprule.engine.items import naming
+from steprule.torch import shards
+
+Path = tuple[str | int, ...]
+
+
+class AsSavedPlanner(DefaultLoadPlanner):
+    """`load(contents, checkpoint_id=..., planner=AsSavedPlanner())` reads optimizer state as it was saved.
+
+    torch's own planner reads the entries that the loading optimizer has, and fails if the saved one had others.
+    The optimizer converts what was read when it is given it, as it does with any checkpoint.
+    """
+
+    def set_up_planner(
+        self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
+    ) -> None:
+        if metadata is not None:
+            saved: dict[Path, dict[str, Any]] = defaultdict(dict)
+            for key, (*owner, name) in (metadata.planner_data or {}).items():
+                saved[tuple(owner)][name] = metadata.state_dict_metadata[key]
+            _match(state_dict, (), saved)
+        super().set_up_planner(state_dict, metadata, is_coordinator)
+
+
+def _match(contents: Any, path: Path, saved: dict[Path, dict[str, Any]]) -> None:
+    if not isinstance(contents, dict | list):
+        return
+    if isinstance(contents, list) or not {"state", "param_groups"} <= contents.keys():
+        for key, value in enumerate(contents) if isinstance(contents, list) else contents.items():
+            _match(value, (*path, key), saved)
+        return
+    for name, state in contents["state"].items():
+        if entries := saved.get((*path, "state", str(name))):
+            with naming(f"parameter {name!r}"):
+                contents["state"][name] = {key: _room_for(entry, state) for key, entry in entries.items()}
+    for index in range(len(contents["param_groups"])):
+        if entries := saved.get((*path, "param_groups", index)):
+            contents["param_groups"][index] = {key: _room_for(entry, {}) for key, entry in entries.items()}
+
+
+def _room_for(entry: Any, state: dict[str, Any]) -> torch.Tensor | None:
+    """An empty tensor, split as this parameter's `state` is. Anything that is not a tensor needs no room."""
+    if not isinstance(entry, TensorStorageMetadata):
+        return None
+    shape, dtype = entry.size, entry.properties.dtype
+    like: Any = next(filter(shards.is_dtensor, state.values()), None)
+    if like is None or not shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    if shape[0] != like.shape[0]:
+        raise ValueError(
+            "its saved state has another shape, or 8-bit blocks that would be split between shards. "
+            "Load 8-bit state into an unsharded optimizer with state_dtype='bfloat16', and save that"
+        )
+    return dtensor.empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=like.placements)

@@ -1,0 +1,282 @@
+"""DDP, FSDP2 and ZeRO on two processes. test_launches.py runs this file under torchrun."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from spreading import (
+    COMPACT,
+    MAX_NORM,
+    assert_matches,
+    assert_replicas_agree,
+    assert_same,
+    load,
+    loss,
+    network,
+    save,
+    sharded,
+    share,
+    states,
+    torch_alone,
+    train,
+    weights,
+)
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import steprule.torch as optim
+
+pytestmark = pytest.mark.usefixtures("process_group")
+every_engine = pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero"])
+
+
+@pytest.fixture
+def mesh():
+    return init_device_mesh("cpu", (2,))
+
+
+def spread(engine, name="NAdam", dtype=torch.float64, **settings):
+    model = sharded(network(dtype)) if engine == "fsdp2" else DistributedDataParallel(network(dtype))
+    if engine == "zero":
+        return model, ZeroRedundancyOptimizer(model.parameters(), getattr(optim, name), **settings)
+    return model, getattr(optim, name)(model.parameters(), **settings)
+
+
+def ours(optimizer):
+    return optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
+
+
+@every_engine
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("NAdam", {}),
+        ("NAdam", {"max_grad_norm": MAX_NORM}),
+        ("NAdam", {"max_grad_norm": MAX_NORM, "accumulate": 2}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "max_grad_norm": MAX_NORM}),
+    ],
+)
+def test_two_ranks_match_torch_in_one_process_across_a_resume(engine, name, settings, shared_folder):
+    model, optimizer = resumed(engine, shared_folder, name=name, **settings)
+    assert_matches(model, ours(optimizer), torch_alone(name, range(6), **settings))
+
+
+def resumed(engine, folder, **settings):
+    """Three steps, which is mid-window when accumulating by two, then three more in a new model and optimizer."""
+    before, after = spread(engine, **settings), spread(engine, **settings)
+    train(*before, range(3), share())
+    if engine == "zero":
+        before[1].consolidate_state_dict()
+        if dist.get_rank() == 0:
+            torch.save([part.state_dict() for part in before], folder / "zero.pt")
+        dist.barrier()
+        for part, saved in zip(after, torch.load(folder / "zero.pt"), strict=True):
+            part.load_state_dict(saved)
+    else:
+        save(*before, folder)
+        load(*after, folder)
+    train(*after, range(3, 6), share())
+    return after
+
+
+@every_engine
+@pytest.mark.parametrize(("state_dtype", "held"), [(None, "int16 remainder"), ("int8", "int8 state")])
+def test_low_precision_resumes_bit_for_bit(engine, state_dtype, held, shared_folder):
+    settings = {"dtype": torch.bfloat16, "state_dtype": state_dtype, "max_grad_norm": MAX_NORM}
+    unbroken = spread(engine, **settings)
+    train(*unbroken, range(6), share())
+    model, optimizer = resumed(engine, shared_folder, **settings)
+    assert_same(weights(model), weights(unbroken[0]))
+    assert_same(states(ours(optimizer)), states(ours(unbroken[1])))
+    assert held in ours(optimizer).explain()
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_low_precision_shards_resume_from_one_gathered_checkpoint(state_dtype):
+    unbroken, restored = (spread("fsdp2", dtype=torch.bfloat16, state_dtype=state_dtype) for _ in range(2))
+    train(*unbroken, range(2), share())
+    gathered = get_state_dict(*unbroken, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    from_rank_0 = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(restored[0], gathered[0], options=from_rank_0)
+    set_optimizer_state_dict(*restored, gathered[1], options=from_rank_0)
+    for run in (unbroken, restored):
+        train(*run, range(2, 4), share())
+    assert_same((weights(restored[0]), states(restored[1])), (weights(unbroken[0]), states(unbroken[1])))
+
+
+def test_replicas_round_alike_whatever_their_random_seeds():
+    model, optimizer = spread("ddp", dtype=torch.bfloat16, **COMPACT)
+    torch.manual_seed(dist.get_rank())
+    train(model, optimizer, range(10), share())
+    assert_replicas_agree([weights(model), states(optimizer)])
+
+
+@every_engine
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_an_overflow_under_grad_scaler_skips_the_step_on_every_rank(engine, unscale_first):
+    model, optimizer = spread(engine, dtype=torch.float32, max_grad_norm=MAX_NORM)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    for step in range(4):
+        scaler.scale(loss(model, [step], share())).backward()
+        if step == 1:
+            # Under FSDP2 this element belongs to rank 0 alone.
+            model.state_dict(keep_vars=True).popitem()[1].grad.add_(torch.inf)
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    expected, norm = torch_alone("NAdam", [0, 2, 3], MAX_NORM)
+    assert scaler.get_scale() == 512
+    torch.testing.assert_close(weights(model), weights(expected.float()), rtol=0, atol=1e-4)
+    torch.testing.assert_close(ours(optimizer).grad_norm, norm, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "zero"])
+def test_a_norm_that_is_not_finite_on_one_rank_skips_the_step_on_both(engine):
+    model, optimizer = spread(engine, max_grad_norm=MAX_NORM)
+    loss(model, [9], share()).backward()
+    list(model.parameters())[-1].grad.add_(torch.nan)
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        optimizer.step()
+    optimizer.zero_grad()
+    train(model, optimizer, range(2), share())
+    assert ours(optimizer).skipped_steps == 1
+    assert_matches(model, ours(optimizer), torch_alone("NAdam", range(2), MAX_NORM))
+
+
+def test_an_empty_shard_has_state_and_counts_its_steps():
+    model, optimizer = spread("fsdp2", dtype=torch.bfloat16, **COMPACT)
+    train(model, optimizer, range(2), share())
+    state = optimizer.state[model[-1].weight]
+    assert state["exp_avg"].to_local().shape == (1 - dist.get_rank(), 47)
+    assert state["step"] == 2
+
+
+def test_a_zero_rank_with_no_parameters_joins_the_norm():
+    param = nn.Parameter(torch.zeros(4, dtype=torch.float64))
+    optimizer = ZeroRedundancyOptimizer([param], optim.SGD, lr=1.0, max_grad_norm=1.0)
+    param.grad = torch.full_like(param, 3.0)
+    optimizer.step()
+    assert len(optimizer.optim.param_groups[0]["params"]) == 1 - dist.get_rank()
+    assert optimizer.optim.grad_norm == 6
+    torch.testing.assert_close(param.detach(), torch.full_like(param, -0.5), rtol=1e-6, atol=0)
+
+
+def test_weights_and_gradients_may_be_views_of_buckets():
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    groups = [{"params": list(layers.parameters())} for layers in (model.module[:3], model.module[3:])]
+    optimizer = ZeroRedundancyOptimizer(groups, optim.NAdam, parameters_as_bucket_view=True, max_grad_norm=MAX_NORM)
+    train(model, optimizer, range(4), share())
+    assert_matches(model, optimizer.optim, torch_alone("NAdam", range(4), MAX_NORM))
+
+
+def test_fsdp2_may_compute_in_bfloat16_over_float32_shards():
+    found = []
+    for package in (optim, torch.optim):
+        model = fully_shard(network(torch.float32), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        train(model, package.NAdam(model.parameters()), range(1), share())
+        found.append(weights(model))
+    torch.testing.assert_close(*found)
+
+
+def test_a_window_may_skip_fsdp2s_reductions_and_be_flushed():
+    model, optimizer = spread("fsdp2", accumulate=3, max_grad_norm=MAX_NORM)
+    for step in range(5):
+        model.set_requires_gradient_sync(step in (2, 4))
+        train(model, optimizer, [step], share())
+    optimizer.flush()
+    assert_matches(model, optimizer, torch_alone("NAdam", range(5), MAX_NORM, accumulate=3))
+
+
+def test_state_made_at_construction_is_sharded():
+    model, optimizer = spread("fsdp2", "Adagrad", initial_accumulator_value=0.1)
+    assert all(optimizer.state[param]["sum"].placements == param.placements for param in model.parameters())
+    train(model, optimizer, range(3), share())
+    assert_matches(model, optimizer, torch_alone("Adagrad", range(3), initial_accumulator_value=0.1))
+
+
+def test_the_norm_counts_each_element_once_however_it_is_placed(mesh):
+    ones = torch.ones(3, 3, dtype=torch.float64)
+    placed = [distribute_tensor(ones.clone(), mesh, [place]) for place in (Shard(0), Shard(1), Replicate())]
+    params = [nn.Parameter(tensor) for tensor in (*placed, ones.clone())]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    # Tensor parallelism leaves the gradient of a replicated weight as addends.
+    params[2].grad = DTensor.from_local(ones * (0.25, 0.75)[dist.get_rank()], mesh, [Partial()])
+    optimizer = optim.SGD(params, lr=1.0, max_grad_norm=3.0)
+    optimizer.step()
+    assert optimizer.grad_norm == 6
+    torch.testing.assert_close(weights(nn.ParameterList(params)), [ones / 2] * 4, rtol=1e-6, atol=0)
+
+
+def test_a_replaced_shard_is_noticed(mesh):
+    param = nn.Parameter(distribute_tensor(torch.zeros(4, dtype=torch.float64), mesh, [Shard(0)]))
+    optimizer = optim.SGD([param], lr=1.0)
+    param.grad = torch.ones_like(param)
+    optimizer.step()
+    # FSDP2 does this when it pads or moves a shard.
+    old = param._local_tensor
+    param._local_tensor = old.detach().clone()
+    optimizer.step()
+    assert old.tolist() == [-1, -1]
+    assert param.to_local().tolist() == [-2, -2]
+
+
+def test_plain_state_of_shards_continues_in_torch():
+    model, optimizer = spread("fsdp2", dtype=torch.float32, state_dtype="int8")
+    train(model, optimizer, range(2), share())
+    twin = sharded(network(torch.float32))
+    twin.load_state_dict(model.state_dict())
+    theirs = torch.optim.NAdam(twin.parameters())
+    theirs.load_state_dict(optimizer.plain_state_dict())
+    train(model, optimizer, [2], share())
+    train(twin, theirs, [2], share())
+    torch.testing.assert_close(weights(model), weights(twin))
+
+
+@every_engine
+def test_step_in_backward_is_refused(engine):
+    with pytest.raises(ValueError, match="gradients arrive before they are averaged"):
+        spread(engine, step_in_backward=True)
+
+
+def test_a_flush_inside_zero_is_refused():
+    _, optimizer = spread("zero", accumulate=2)
+    with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer"):
+        optimizer.optim.flush()
+
+
+def test_a_weight_made_of_addends_is_refused(mesh):
+    param = nn.Parameter(DTensor.from_local(torch.ones(2), mesh, [Partial()]))
+    param.grad = torch.ones_like(param)
+    with pytest.raises(ValueError, match="Partial placement"):
+        optim.NAdam([param]).step()
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_trains_but_is_refused_a_norm(use_orig_params):
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    optimizer = optim.NAdam(model.parameters())
+    train(model, optimizer, range(3), share())
+    optimizer.param_groups[0]["max_grad_norm"] = MAX_NORM
+    for clipping in (optimizer, optim.NAdam(model.parameters(), max_grad_norm=MAX_NORM)):
+        with pytest.raises(ValueError, match="use fully_shard"):
+            train(model, clipping, [3], share())
+    torch.testing.assert_close(loss(model, [9]), loss(torch_alone("NAdam", range(3))[0], [9]))
+
+
+@pytest.mark.parametrize(("dtype", "state_dtype"), [(torch.float32, "int8"), (torch.bfloat16, None)])
+def test_fsdp1_is_refused_state_that_it_cannot_save(dtype, state_dtype):
+    model = FullyShardedDataParallel(network(dtype), device_id=torch.device("cpu"))
+    with pytest.raises(ValueError, match="cannot save"):
+        train(model, optim.NAdam(model.parameters(), state_dtype=state_dtype), [0], share())

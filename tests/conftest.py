@@ -16,6 +16,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
     # Test processes share the cores, so a spinning OpenMP thread would hold up the others.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("KERAS_BACKEND", "torch")
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"
 

@@ -344,3 +344,15 @@ def test_explain():
         "group 1: NAdam, convention 'keras', 808 bytes of state",
         "  1 tensor, 256 elements: fused CPU kernel (dense CPU tensors); float16 weights + int8 remainder, int8 state",
     ]
+
+
+def test_a_capture_that_could_not_replay_is_refused(use_backend, monkeypatch):
+    device = use_backend("triton")
+    warm, cold, plain = (optim.Adam([randn(3).to(device)], capturable=flag) for flag in (True, True, False))
+    run(warm, 1)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    run(warm, 1)
+    for optimizer, message in ((cold, "taken a fused step"), (plain, "capturable=True")):
+        with pytest.raises(RuntimeError, match=message):
+            run(optimizer, 1)

@@ -67,6 +67,7 @@ class Host(ABC):
     """A "local" array is one that kernels can use: this process's shard, with complex numbers as pairs of reals."""
 
     xp: Any
+    array_type: type
     overrides: Operations = {}  # noqa: RUF012
 
     @abstractmethod
@@ -127,6 +128,13 @@ class Host(ABC):
     def gradient(self, param: Any, grad: Any) -> Any:
         """A dense local array."""
 
+    def fill(self, counters: list[Any], value: float) -> None:
+        for counter in counters:
+            self.assign(counter, value)
+
+    def is_strided(self, array: Any) -> bool:
+        return True
+
     def is_sparse(self, grad: Any) -> bool:
         return False
 
@@ -141,8 +149,8 @@ class Host(ABC):
     def launcher(self, path: Path, like: Any, table: Table, sizes: Table) -> Any:
         return CpuLauncher(table, sizes, self.threads)
 
-    def batched(self, like: Any) -> Callable[..., Any] | None:
-        """A function that applies one of torch's operations, by name, to lists of arrays like this one."""
+    def batched(self, arrays: list[Any]) -> Callable[..., Any] | None:
+        """A function that applies one of torch's operations, by name, to lists of arrays like these."""
         return None
 
     def is_on_device(self, value: Any) -> bool:

@@ -1,7 +1,6 @@
 """The settings that belong to the engine, not to a rule, and how a group's settings are completed."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 from steprule.rules import Rule
@@ -65,7 +64,7 @@ def state_dtype_name(dtype: Any) -> str | None:
 def check_options(group: Mapping[str, Any]) -> None:
     state_dtype_name(group["state_dtype"])
     check_setting("max_grad_norm", group["max_grad_norm"])
-    if not isinstance(group["accumulate"], Integral) or int(group["accumulate"]) < 1:
+    if not hasattr(group["accumulate"], "__index__") or group["accumulate"] < 1:
         raise ValueError(f"Invalid accumulate value: {group['accumulate']!r}. It must be a whole number, 1 or more")
     if group["lazy"] and group["accumulate"] > 1:
         raise ValueError("lazy=True cannot be combined with accumulate, because the sum of a window is dense")

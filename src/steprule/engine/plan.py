@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from steprule.engine.batches import ArrayBatch, FusedBatch
+from steprule.engine.array_batch import ArrayBatch
+from steprule.engine.fused_batch import FusedBatch
 from steprule.engine.items import Feed, Item, fit_gradient, naming
 from steprule.engine.probe import DTYPE_BITS, NEVER, STALE, UNMOVED, UNUSABLE
 from steprule.engine.survey import Groups, State, Survey, overlapping
@@ -18,6 +19,7 @@ class Plan:
         self.items, self.version, self.sizes = items, survey.table.version, sizes
         self._owners, self._duplicates = [*params, *state, *state.values()], survey.duplicates
         self._in_python = [item for item in items if item.path == "array" or item.feed in (Feed.FITTED, Feed.ROWS)]
+        self._fitted = [item for item in self._in_python if item.path != "array"]
         self._unwrapped = [item for item in items if item.path != "array" and item.feed is Feed.UNWRAPPED]
         self._held: list[Any] = []
         self._make_batches(len(params))
@@ -112,19 +114,28 @@ class Plan:
             batch.groups = groups
             if not batch.is_current():
                 return False
-        for item in self._in_python:
+            for index, item in enumerate(batch.items):
+                at = item.position - self._first_position
+                grad, arrays[at] = arrays[at], None
+                if grad is not None and not (
+                    self._is_as_planned(item, params[at], grad) and batch.take_gradient(index, grad)
+                ):
+                    return False
+        for item in self._fitted:
             at, lazy = item.position - self._first_position, item.feed is Feed.ROWS
-            if params[at] is not item.param:
-                return False
             if (grad := arrays[at]) is not None:
-                if lazy != bool(self._table.settings[item.group]["lazy"] and self.host.is_sparse(grad)):
+                if not self._is_as_planned(item, params[at], grad):
                     return False
                 with naming(item.name):
                     item.grad = fit_gradient(self.host, item.param, grad, lazy)
-                if self.host.dtype(item.grad[1] if lazy else item.grad) != item.blueprint.grad_dtype:
+                if lazy and self.host.dtype(item.grad[1]) != item.blueprint.grad_dtype:
                     return False
-                arrays[at] = None if lazy or item.path == "array" else item.grad
+                arrays[at] = None if lazy else item.grad
         return True
+
+    def _is_as_planned(self, item: Item, param: Any, grad: Any) -> bool:
+        lazy = self._table.settings[item.group]["lazy"] and self.host.is_sparse(grad)
+        return param is item.param and bool(lazy) == (item.feed is Feed.ROWS)
 
     def _weights_overlap(self) -> bool:
         starts = np.concatenate([batch.table[:, 1] for batch in self._fused])

@@ -3,7 +3,6 @@
 Each value is read as a sum of terms with scalar coefficients, which maps onto add, addcmul and addcdiv in place.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,7 +29,7 @@ class BatchedRun:
         self.spare: dict[int, Tensors] = {}
 
     def __call__(self, program: Program, arrays: Mapping[str, Tensors]) -> None:
-        self.readers = Counter(arg for symbol in program.body for arg in symbol.args) + Counter(program.outputs)
+        self.readers = program.readers
         self.values = {symbol: arrays[symbol.detail.key] for symbol in program.body if symbol.op == "leaf"}
         self.weights = arrays["weight"]
         self.targets = {id(arrays[array.key]) for array in program.stores}

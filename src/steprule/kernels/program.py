@@ -1,5 +1,6 @@
 """Joins a rule and its storage into the programs that back ends run."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,8 +33,8 @@ class Program:
         self.stores = {array: value for array, value in stores.items() if array.varies != TENSOR}
         self.outputs = [*self.stores.values(), *([] if total is None else [total])]
         self.body = [symbol for symbol in ordered(self.outputs) if symbol.varies]
-        used = [*(arg for symbol in self.body for arg in symbol.args), *self.outputs]
-        self.scalars = list(dict.fromkeys(symbol for symbol in used if not symbol.varies and symbol.op != "constant"))
+        self.readers = Counter([*(arg for symbol in self.body for arg in symbol.args), *self.outputs])
+        self.scalars = [symbol for symbol in self.readers if not symbol.varies and symbol.op != "constant"]
         self.head = ordered([active, *self.counter_stores.values(), *self.scalars])
         self.has_blocks = any(symbol.varies == BLOCK for symbol in self.body)
         # A window's sum is applied whether or not the last batch gave this tensor a gradient.

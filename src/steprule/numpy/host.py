@@ -18,7 +18,7 @@ _NAMES[BFLOAT16_BITS] = "bfloat16"
 
 
 class NumpyHost(Host):
-    xp = np
+    xp, array_type = np, np.ndarray
 
     def __init__(self) -> None:
         # Tools that run several processes on one machine limit threads through this variable.

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from itertools import chain, count
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from steprule.engine import checkpoint, report
 from steprule.engine.engine import Engine
+from steprule.engine.interrupts import uninterrupted
 from steprule.engine.items import naming, parameter_name
 from steprule.engine.options import constructor_defaults, new_group
 from steprule.engine.state import FLOATS
@@ -91,7 +93,8 @@ class Optimizer:
         updates = groups[0]["updates"]
         for index, schedule in self._schedules.items():
             groups[index]["lr"] = float(schedule(updates))
-        with np.errstate(all="ignore"):
+        # A schedule depends on this count, so Ctrl-C must not come between it and the step.
+        with np.errstate(all="ignore"), uninterrupted() if self._schedules else nullcontext():
             groups[0]["updates"] = updates + self._engine.step(groups, members, params, grads, self.state, flush=flush)
 
     @property

@@ -55,7 +55,7 @@ def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[Any]:
 class TorchHost(Host):
     """`partition` is the process group over which whole parameters are shared out, as ZeRO does."""
 
-    xp = torch
+    xp, array_type = torch, torch.Tensor
     overrides = {  # noqa: RUF012
         "maximum": _extreme(torch.maximum, "min"),
         "minimum": _extreme(torch.minimum, "max"),
@@ -99,10 +99,7 @@ class TorchHost(Host):
         return _DTYPE_NAMES[local.dtype]
 
     def route(self, param: Any, settings: Mapping[str, Any]) -> tuple[Path, str]:
-        if settings["max_grad_norm"] is not None and getattr(param, "_fsdp_flattened", False):
-            raise ValueError(
-                "max_grad_norm cannot see FullyShardedDataParallel's other shards: use fully_shard (FSDP2)"
-            )
+        shards.check_not_flattened(param, settings)
         local = self.local(param)
         if settings.get("differentiable"):
             return "array", "differentiable=True"
@@ -173,6 +170,12 @@ class TorchHost(Host):
             grad = grad.to_dense().resolve_conj().resolve_neg()
         return self.local(grad)
 
+    def fill(self, counters: list[Any], value: float) -> None:
+        torch._foreach_copy_(counters, [counters[0].new_full((), value)] * len(counters))
+
+    def is_strided(self, array: Any) -> bool:
+        return array.layout == torch.strided
+
     def is_sparse(self, grad: Any) -> bool:
         return isinstance(grad, torch.Tensor) and grad.is_sparse
 
@@ -194,8 +197,8 @@ class TorchHost(Host):
 
         return GpuLauncher(table, sizes, like.device, self._graph_owners)
 
-    def batched(self, like: Any) -> Callable[..., Any]:
-        return _foreach if type(like) in _PLAIN_TYPES else _one_by_one
+    def batched(self, arrays: list[Any]) -> Callable[..., Any]:
+        return _foreach if set(map(type, arrays)) <= set(_PLAIN_TYPES) else _one_by_one
 
     def is_on_device(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and not value.is_cpu

@@ -74,8 +74,18 @@ class RuleOptimizer(torch.optim.Optimizer):
         scale, overflow = (
             self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else (1.0, False)
         )
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._check_capture(params)
         with torch.set_grad_enabled(self.defaults["differentiable"]):
             self._engine.step(groups, members, params, grads, self.state, scale, overflow, flush)
+
+    def _check_capture(self, params: list[torch.Tensor]) -> None:
+        """A graph replays only what ran on the device, and would replay the zeroing of new state too."""
+        if not all(group["capturable"] for group in self.param_groups):
+            raise RuntimeError("to capture a step in a CUDA graph, construct the optimizer with capturable=True")
+        fused = {id(item.param) for item in self._engine.plan.items if item.path == "gpu"} if self._engine.plan else ()
+        if any(param.grad is not None and id(param) not in fused for param in params):
+            raise RuntimeError("before capturing a CUDA graph, every parameter must have taken a fused step on the GPU")
 
     def _scaling(self, params: list[torch.Tensor]) -> tuple[Any, Any]:
         """GradScaler's scale and overflow flag. They stay on the device where a kernel can read them there."""

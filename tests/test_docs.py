@@ -1,0 +1,28 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import python
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_in(page):
+    blocks = re.findall(r"^ *```python\n(.*?)^ *```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    return "\n".join(map(textwrap.dedent, blocks))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
+def test_code_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text(f"{code_in(page)}\nprint('reached the end')\n", encoding="utf-8")
+    assert "reached the end" in python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []

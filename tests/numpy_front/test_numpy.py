@@ -111,6 +111,14 @@ def test_a_bad_step_changes_nothing(gradients, message):
     np.testing.assert_equal((weights, optimizer.state_dict()), before)
 
 
+def test_a_weight_may_be_another_weights_gradient_but_not_listed_twice():
+    x, y = np.full(3, 1.0), np.full(3, 2.0)
+    optim.SGD([x, y], lr=0.25).step([y, x])
+    assert (x[0], y[0]) == (0.5, 1.75)
+    with pytest.raises(ValueError, match="listed twice"):
+        optim.SGD([x, x])
+
+
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_save_and_load_resume_exactly(tmp_path, dtype, state_dtype):

@@ -123,6 +123,8 @@ def test_a_checkpoint_from_torch_leaves_our_own_options_on():
         (lambda c: c["state"][2].pop("exp_avg_sq"), "parameter 2 of group 0.*no 'exp_avg_sq'"),
         (lambda c: c["state"][2].pop("mu_product"), "no 'mu_product'"),
         (lambda c: c["state"][2].update(step="7"), "one number"),
+        (lambda c: c["state"][2].update(step=-1), "step count is -1"),
+        (lambda c: c["state"].update({2: 5}), "must be a dict, not int"),
         (lambda c: c["param_groups"][0].update(convention="keras"), "'keras'.*'torch'"),
         (lambda c: c["param_groups"][0].update(format_version=2), "version 2"),
         (lambda c: c["param_groups"][0].update(betas=(2.0, 0.9)), "Invalid beta"),
@@ -165,3 +167,10 @@ def test_format_version_1_still_loads(case):
     optimizer.load_state_dict(saved["checkpoint"])
     torch.testing.assert_close(run(optimizer, 3, start=5)[0], saved["later"], rtol=0.01, atol=0.01)
     torch.testing.assert_close(optimizer.plain_state_dict()["state"], saved["later_state"], rtol=0.1, atol=0.02)
+
+
+def test_a_new_optimizer_has_every_key_that_a_distributed_checkpoint_will_hold():
+    fresh, used = (optim.Adagrad(weights(torch.bfloat16), accumulate=3) for _ in range(2))
+    run(used, 2)
+    assert fresh.param_groups[0].keys() == used.param_groups[0].keys()
+    assert fresh.state_dict()["state"][0].keys() == used.state_dict()["state"][0].keys()

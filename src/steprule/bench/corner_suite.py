@@ -106,6 +106,7 @@ _CORNERS = {
         [(256,)] * 200, lambda params: [{"params": [param]} for param in params], lambda: _new_settings
     ),
     "a schedule": Corner(_MLP, before=lambda: _new_settings),
+    "a tensor learning rate": Corner(_MLP, without=("foreach",), settings={"lr": torch.tensor(1e-3)}),
     "channels_last": Corner(_MOBILE, _changed(_channels_last)),
     "transposed": Corner(_MLP, _changed(lambda weight: weight.t().contiguous().t())),
     "views with gaps": Corner([(256, 1024)] * 8, _changed(lambda weight: weight[:, :512]), without=("fused",)),

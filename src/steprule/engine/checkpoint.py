@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
-from steprule.engine.engine import PENDING
 from steprule.engine.items import Router, naming, parameter_name
-from steprule.engine.options import FORMAT_VERSION, OPTIONS, check_shared_options, complete
+from steprule.engine.options import FORMAT_VERSION, OPTIONS, PENDING, check_shared_options, complete
 from steprule.engine.state import Settler, stored_dtypes
 from steprule.kernels.program import STEP
 from steprule.rules import Rule
@@ -34,6 +33,8 @@ def restore(
                     _check_complete(rule, router, recipe.slots, state)
                     item = router.item((len(states), at, name), param, recipe, settings)
                     settled = Settler(router.host, item.blueprint, param, item.path, copy=True).settle(state, settings)
+                    if not settled.get(STEP.key, 0) >= 0:
+                        raise ValueError(f"its step count is {float(settled[STEP.key])}")
                 if item.blueprint.hides_step:
                     del settled[STEP.key]
                 state = {key: deepcopy(value) if value is state.get(key) else value for key, value in settled.items()}
@@ -81,6 +82,8 @@ def _restore_group(rule: Rule, live: Mapping[str, Any], saved: Mapping[str, Any]
 
 def _check_complete(rule: Rule, router: Router, slots: tuple[str, ...], state: Mapping[str, Any]) -> None:
     """Buffers that a setting switches on may be missing: the setting may be newer than the last step."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"its state must be a dict, not {type(state).__name__}")
     held = stored_dtypes(router.host, rule, state)
     needed = [STEP.key] if rule.keeps_step else []
     for name in slots:

@@ -10,12 +10,10 @@ from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
 from steprule.engine.interrupts import uninterrupted
 from steprule.engine.items import Router
+from steprule.engine.options import PENDING
 from steprule.engine.plan import Plan
 from steprule.engine.survey import Groups, State, Survey
 from steprule.rules import Rule
-
-# The number of batches in the open window. It lives in the first group, so that every kind of checkpoint carries it.
-PENDING = "accumulated_batches"
 
 
 class Engine:
@@ -57,6 +55,8 @@ class Engine:
         The gradients are divided by `loss_scale`. With `overflow`, the call leaves no trace.
         With `flush`, the gradients are ignored and an open window is applied. Gives whether the weights were updated.
         """
+        if not groups:
+            return False
         with self._lock:
             self.table.refresh(groups)
             if overflow is True:

@@ -14,8 +14,16 @@ from steprule.rules import Recipe, Rule
 from steprule.rules.settings import check_setting
 
 _get_rate = itemgetter("lr")
-# Never equal to anything, so that a value that can change in place is read again on every step.
-_REREAD = object()
+
+
+class _Reread:
+    """Stands for a value that can change in place. It equals nothing, so that value is read again on every step."""
+
+    def __eq__(self, other: object) -> bool:
+        return False
+
+
+_REREAD = _Reread()
 
 
 class GroupTable:
@@ -60,11 +68,11 @@ class GroupTable:
             return self.refresh(groups)
         if len(rows) != len(self._rows):
             self._resize(len(rows))
-        if rows != self._rows:
-            changed = [at for at, row in enumerate(rows) if row != self._rows[at]]
+        if self._rows != rows:
+            changed = [at for at, row in enumerate(rows) if self._rows[at] != row]
             for at in changed:
                 self._read_row(at, rows[at], groups)
-        if rates != self._rates:
+        if self._rates != rates:
             self._read_rates(rates)
 
     def _read_rates(self, rates: list[Any]) -> None:
@@ -73,6 +81,7 @@ class GroupTable:
             return
         for at, rate in enumerate(rates):
             if not self._host.is_on_device(rate):
+                rate = rate.item() if math.prod(getattr(rate, "shape", (0,))) == 1 else rate
                 # As in torch, a schedule may dip below zero.
                 check_setting("lr", abs(rate) if hasattr(rate, "__abs__") else rate)
             self._write(at, "lr", rate)
@@ -85,6 +94,7 @@ class GroupTable:
         if before and all(name in numbers and _is_nonzero(new) and _is_nonzero(old) for name, new, old in changes):
             for name, value, _ in changes:
                 self._check_and_write(at, name, value)
+                self.settings[at][name] = value
         else:
             self._read_group(at, groups)
         self._rows[at] = tuple(map(_remembered, row))

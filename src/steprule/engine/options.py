@@ -8,6 +8,8 @@ from steprule.rules.settings import check_setting
 
 # Of checkpoints. It stands in each group, because some tools keep nothing but groups and state.
 FORMAT_VERSION = 1
+# The number of batches in the open window. It lives in the first group, so that every kind of checkpoint carries it.
+PENDING = "accumulated_batches"
 OPTIONS: dict[str, Any] = {"state_dtype": None, "lazy": False, "max_grad_norm": None, "accumulate": 1}
 # These act on all groups at once.
 SHARED_OPTIONS = ("max_grad_norm", "accumulate")
@@ -50,6 +52,9 @@ def new_group(
     settings = complete(rule, {**inherited, **group})
     if others:
         check_shared_options(others[0], settings)
+    elif settings["accumulate"] > 1:
+        # A distributed checkpoint loads only the keys that are already there.
+        settings.setdefault(PENDING, 0)
     return settings
 
 

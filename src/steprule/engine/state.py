@@ -51,6 +51,8 @@ class Settler:
         self.host, self.blueprint, self.param, self.path, self.copy = host, blueprint, param, path, copy
         self.rule, self.weight = blueprint.recipe.rule, host.local(param)
         self.geometry = host.geometry(self.weight)
+        # The old state, and its local arrays as they were read. One that needs no change keeps its object.
+        self._old: Mapping[str, Any] = {}
         self._seen: dict[str, Any] = {}
 
     def settle(self, old: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class _Mirror:
         content = table.tobytes()
         if content != self._sent or capturing or self._replayed:
             # The device reads this copy later, when the host table may have moved on.
-            staged = torch.empty(table.shape, dtype=self.buffer.dtype, pin_memory=self.buffer.is_cuda)
+            staged = torch.empty(table.shape, dtype=self.buffer.dtype, device="cpu", pin_memory=self.buffer.is_cuda)
             staged.numpy()[...] = table
             self.buffer.copy_(staged, non_blocking=True)
             self._sent = content

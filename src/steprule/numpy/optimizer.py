@@ -59,9 +59,15 @@ class Optimizer:
                         f"it must be a NumPy array of floats, not {getattr(param, 'dtype', type(param).__name__)}"
                     )
                 host.check_memory(param, written=True)
+        identities = set(map(id, group["params"]))
+        if len(identities) < len(group["params"]) or not identities.isdisjoint(self._identities()):
+            raise ValueError("an array is listed twice: list it once, and add up its gradients")
         if callable(rate := param_group.get("lr", self._given.get("lr"))):
             self._schedules[index] = rate
         self.param_groups.append(group)
+
+    def _identities(self) -> set[int]:
+        return {id(param) for group in self.param_groups for param in group["params"]}
 
     def step(self, grads: Iterable[Any] | Mapping[str, Any]) -> None:
         """`grads` is in the order of the parameters, or a dict with their names. None skips a parameter."""
@@ -90,6 +96,9 @@ class Optimizer:
         params = list(chain.from_iterable(members))
         if len(grads) != len(params):
             raise ValueError(f"got {len(grads)} gradients for {len(params)} parameters")
+        # The gradient of x·y is y itself, which this step may change before it is read.
+        if not (weights := set(map(id, params))).isdisjoint(map(id, grads)):
+            grads = [grad.copy() if id(grad) in weights else grad for grad in grads]
         updates = groups[0]["updates"]
         for index, schedule in self._schedules.items():
             groups[index]["lr"] = float(schedule(updates))

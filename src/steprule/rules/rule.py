@@ -101,7 +101,7 @@ class Rule:
 
     def check_values(self, settings: Mapping[str, Any]) -> None:
         """Raises unless each of these complete settings is in its range."""
-        if settings["lr"] is None:
+        if settings["lr"] is None and self.conventions[settings["convention"]]["lr"] is None:
             raise ValueError(f"{self.name} has no default learning rate in {settings['convention']!r}: pass one")
         for name, length in self.numbers.items():
             check_setting(name, settings[name], length)

@@ -74,7 +74,7 @@ class InKeras(InNumpy):
         return transfer.to_keras(run, self.params.values(), **moving)
 
     def step(self, grads):
-        self.optimizer.apply(list(map(keras.ops.convert_to_tensor, grads)), self.params.values())
+        self.optimizer.apply(list(map(keras.ops.convert_to_tensor, grads)), list(self.params.values()))
 
     def export(self):
         return transfer.from_keras(self.optimizer)
@@ -158,6 +158,11 @@ def test_kerass_clipping_accumulation_and_exclusions_travel(clipping):
         return optimizer
 
     assert_continues(InKeras(START, make), [InTorch, InKeras])
+
+
+def test_the_optimizer_inside_kerass_loss_scaling_travels():
+    first = InKeras(START, lambda _: keras.optimizers.LossScaleOptimizer(keras.optimizers.Nadam(0.01), 1.0))
+    assert_continues(first, [InNumpy])
 
 
 def test_a_schedule_given_again_goes_on_from_the_same_count():

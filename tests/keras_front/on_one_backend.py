@@ -95,11 +95,11 @@ def test_signatures_show_kerass_own_defaults(name):
     assert [(each.name, each.default) for each in shown] == [(each.name, each.default) for each in theirs][: len(shown)]
 
 
-# The other backends follow the same graph as optax, whose tests take every pair.
+# A sample will do: the tests of steprule.torch and steprule.optax take every pair through the same code.
 PAIRS = [(name, convention) for name in EXISTS for convention in EXISTS[name] if convention != "keras"]
 
 
-@pytest.mark.parametrize(("name", "convention"), PAIRS if BACKEND == "torch" else PAIRS[::6])
+@pytest.mark.parametrize(("name", "convention"), PAIRS[:: 2 if BACKEND == "torch" else 7])
 def test_each_convention_matches_its_recurrence(name, convention):
     settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5, "eps": 1e-4}}.get(name, {"eps": 1e-4})
     settings = {**settings, "lr": 2**-7, "weight_decay": 0.1}

@@ -28,6 +28,7 @@ class _TensorFlow(Framework):
 
 
 class BackendOptimizer(RuleOptimizer):
+    adds_in_place = True
     framework = _TensorFlow(
         SimpleNamespace(
             **{name: getattr(tf.math, name) for name in ("abs", "sqrt", "exp", "expm1", "log")},

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import keras
 
 from steprule.keras.names import dtype_of, in_keras_names, spellings, state_order, take_settings
-from steprule.kernels.functional import WEIGHT, Framework, Update, checked_settings
+from steprule.kernels.functional import DELTA, WEIGHT, Framework, Update, checked_settings
 from steprule.kernels.program import precision_for
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
@@ -30,6 +30,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
     rule: ClassVar[Rule]
     framework: ClassVar[Framework]
+    # Whether adding to a variable in place is quicker than replacing its value.
+    adds_in_place: ClassVar[bool] = False
 
     def _configure(self, arguments: dict[str, Any]) -> None:
         if (version := arguments.pop("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
@@ -117,8 +119,11 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def update_step(self, gradient: Any, variable: Any, update: Update) -> None:
         targets = {**self.held.arrays[self._get_variable_index(variable)], WEIGHT: variable}
         arrays = {key: _value(target) for key, target in {**targets, "grad": gradient}.items()}
-        step = update.step_for(dtype_of(variable), self._use_weight_decay(variable))
-        for key, value in update.tensor(step, arrays).items():
+        result = DELTA if self.adds_in_place and REMAINDER not in targets else WEIGHT
+        new = update.tensor(update.step_for(dtype_of(variable), self._use_weight_decay(variable), result), arrays)
+        if result == DELTA:
+            self.assign_add(variable, new.pop(DELTA))
+        for key, value in new.items():
             self.assign(targets[key], value)
 
 

@@ -135,7 +135,9 @@ class TensorStep:
         self.scalar_slots = {slots[name].key: value for name, value in step.state.items() if name not in held}
         self.stores = {held[name]: value for name, value in step.state.items() if name in held}
         fall = step.change + step.shrink * p
-        self.stores |= {Array(DELTA, self.precision): -fall} if result == DELTA else weight.write(p - fall, Noise(_T))
+        self.stores |= (
+            {Array(DELTA, self.precision): _negated(fall)} if result == DELTA else weight.write(p - fall, Noise(_T))
+        )
         body = [symbol for symbol in ordered(self.stores.values()) if symbol.varies]
         used = [*(arg for symbol in body for arg in symbol.args), *self.stores.values()]
         self.coefficients = list(
@@ -165,6 +167,13 @@ class TensorStep:
 
 
 _tensor_step = cache(TensorStep)
+
+
+def _negated(value: Symbol) -> Symbol:
+    """Where it can, without another pass over the elements."""
+    if value.op == "mul" and not value.args[0].varies:
+        return -value.args[0] * value.args[1]
+    return value.args[0] if value.op == "neg" else -value
 
 
 @cache

@@ -12,6 +12,8 @@ from steprule.kernels.functional import DELTA, HALVES, WEIGHT, Framework, Update
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
 
+_PRECISIONS = {np.dtype(name): np.finfo(name).dtype.name for name in ("float32", "float64", "complex64", "complex128")}
+
 
 class RuleState(NamedTuple):
     """`slots` and `scalars` are by torch's state keys. Each slot is a tree like the parameters.
@@ -102,7 +104,7 @@ class Stepper:
         has_remainder = state.remainder is not None and bool(grads)
         columns[REMAINDER] = tree.flatten_up_to(state.remainder) if has_remainder else absent
         weights = absent if params is None else tree.flatten_up_to(params)
-        decays = tree.flatten_up_to(self.decays(updates))
+        decays = [True] * len(grads) if self._mask is None else tree.flatten_up_to(self.decays(updates))
         count = None if state.count is None else optax.safe_increment(state.count)
         t = 1 if count is None else count
         update = Update(self.rule, _JAX, self.settings_at(state.count), t, state.scalars, _scalar_dtype())
@@ -113,7 +115,7 @@ class Stepper:
                 new = self._step_leaf(update, {**old, "grad": grad, WEIGHT: weights[at]}, bool(decays[at]))
                 deltas[at] = new.pop(DELTA)
                 for key, value in new.items():
-                    columns[key][at] = value.astype(old[key].dtype)
+                    columns[key][at] = value if value.dtype == old[key].dtype else value.astype(old[key].dtype)
         return tree.unflatten(deltas), RuleState(
             count,
             {key: tree.unflatten(columns[key]) for key in state.slots},
@@ -128,8 +130,9 @@ class Stepper:
             # In float32, so that `optax.apply_updates` lands on the rounded weight.
             new[DELTA] = new.pop(WEIGHT).astype(jnp.float32) - weight.astype(jnp.float32)
             return new
-        step = update.step_for(jnp.finfo(_working_dtype(grad if weight is None else weight)).dtype.name, decays, DELTA)
-        if not jnp.iscomplexobj(grad) or self.settings["convention"] == "optax":
+        dtype = _working_dtype(grad if weight is None else weight)
+        step = update.step_for(_PRECISIONS[dtype], decays, DELTA)
+        if dtype.kind != "c" or self.settings["convention"] == "optax":
             return update.tensor(step, arrays)
         # As in torch, a complex number is a pair of reals.
         real, imaginary = (update.tensor(step, jax.tree.map(part, arrays)) for part in (jnp.real, jnp.imag))
@@ -154,8 +157,8 @@ def _scalar_dtype() -> str:
 
 
 def _working_dtype(weight: Any) -> Any:
-    dtype = jnp.result_type(weight)
-    return dtype if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4 else jnp.float32
+    dtype = jax.typeof(weight).dtype
+    return dtype if dtype in _PRECISIONS else np.dtype("float32")
 
 
 def _filled(params: Any, value: Any, dtype: Any) -> Any:

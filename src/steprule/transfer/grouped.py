@@ -71,9 +71,11 @@ def _tensor_to_numpy(tensor: Any) -> np.ndarray:
 
 
 def _read(
-    rule: Rule, optimizer: Any, saved: Mapping[str, Any], copy: Callable[[Any], np.ndarray], updates: int = 1
+    rule: Rule, optimizer: Any, saved: Mapping[str, Any], copy: Callable[[Any], np.ndarray], updates: int | None = None
 ) -> Run:
     parameters: list[Parameter] = []
+    # torch's SGD tells only whether it has stepped.
+    updates = int(any(saved["state"].values())) if updates is None else updates
     keys = [slot.key for slot in rule.state.values()]
     for live, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         settings, names = portable(rule, group), group.get("param_names")

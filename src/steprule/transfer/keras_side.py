@@ -29,7 +29,10 @@ def from_keras(optimizer: Any) -> Run:
     recipe = rule.recipe(rule.settings(settings["convention"], settings))
     order = optimizer.held.order if is_ours else names.state_order(recipe, variables, remainders=False)
     states: list[dict[str, np.ndarray]] = [{} for _ in variables]
-    for (key, at), held in zip(order, optimizer.variables[len(optimizer.variables) - len(order) :], strict=True):
+    # Inside a LossScaleOptimizer, the stock Nadam leaves its product out of `variables`.
+    product = [optimizer._u_product] if hasattr(optimizer, "_u_product") else []
+    kept = list({id(variable): variable for variable in (*optimizer.variables, *product)}.values())
+    for (key, at), held in zip(order, kept[len(kept) - len(order) :], strict=True):
         for state in [] if key == REMAINDER else states if at is None else [states[at]]:
             state[key] = np.array(held.numpy(), np.float64 if held.dtype == "float64" else np.float32)
     undecayed = {**settings, "weight_decay": 0.0}

@@ -43,6 +43,7 @@ def assert_alike_after_overflows(ours, theirs, steps):
     """Each is an optimizer. The moments show the scale and the clip, which an adaptive step hides from the weights."""
     found, expected = (optimizer.state_dict()["state"][0] for optimizer in (ours, theirs))
     assert 0 < found["step"] == expected["step"] < steps
+    assert ours.skipped_steps == steps - found["step"]
     assert (found["exp_avg"] - expected["exp_avg"]).norm() < 0.01 * expected["exp_avg"].norm()
 
 
@@ -73,7 +74,7 @@ def test_accelerate_clips_under_a_grad_scaler(max_grad_norm):
                 accelerator.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             optimizer.zero_grad()
-        return optimizer
+        return optimizer.optimizer
 
     ours = train(lambda params: optim.NAdam(params, max_grad_norm=max_grad_norm), clip_outside=not max_grad_norm)
     assert_alike_after_overflows(ours, train(torch.optim.NAdam, clip_outside=True), steps=SAVE_EVERY)

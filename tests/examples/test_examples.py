@@ -17,10 +17,8 @@ def python(*arguments):
     return run.stdout
 
 
-def test_the_demo_learns_the_digits_with_both_optimizers(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["demo.py", "--epochs", "3"])
-    demo.main()
-    shown = capsys.readouterr().out
+def test_the_demo_learns_the_digits_with_both_optimizers():
+    shown = python(EXAMPLES / "demo.py", "--epochs", "3")
     ours, theirs = map(float, re.findall(r"([\d.]+)%", shown))
     assert ours > 94
     assert ours == pytest.approx(theirs, abs=1)

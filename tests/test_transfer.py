@@ -14,6 +14,9 @@ from recurrences import rough_gradients
 import steprule
 from steprule import transfer
 
+# Keras's conversion of torch tensors to NumPy raises it.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+
 SHAPES = {"a": (2, 3), "b": (3,)}
 GRADS = [[row[:6].reshape(2, 3), row[6:]] for row in rough_gradients(60, 9).astype(np.float32)]
 START = [np.linspace(-1, 1, np.prod(shape), dtype=np.float32).reshape(shape) for shape in SHAPES.values()]

@@ -21,3 +21,10 @@ def test_keras_on(name):
     ]
     result = subprocess.run(command, env={**os.environ, "KERAS_BACKEND": name}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("missing", "advice"), [("keras", "'keras' extra"), ("tensorflow", "set KERAS_BACKEND")])
+def test_a_missing_package_is_named_with_its_remedy(missing, advice):
+    command = [sys.executable, "-c", f"import sys; sys.modules[{missing!r}] = None; import steprule.keras"]
+    result = subprocess.run(command, env={**os.environ, "KERAS_BACKEND": "tensorflow"}, capture_output=True, text=True)
+    assert advice in result.stderr.splitlines()[-1]

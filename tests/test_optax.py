@@ -230,3 +230,14 @@ assert (updates == jax.jit(transformation.update)(whole, transformation.init(who
 def test_bad_input_names_its_cause(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_editing_a_function_that_a_rule_calls_takes_effect():
+    notebook = {}
+    exec("def helper(g): return g\ndef update(g, h): return h.lr * helper(g)", notebook)
+    rule, weights, results = Rule("Mine", notebook["update"]), jnp.ones(2), []
+    for edit in ("", "def helper(g): return 3 * g"):
+        exec(edit, notebook)
+        transformation = ours.from_rule(rule)(lr=1.0)
+        results.append(float(transformation.update(weights, transformation.init(weights), weights)[0][0]))
+    assert results == [-1, -3]

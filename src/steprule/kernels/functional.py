@@ -9,7 +9,7 @@ from typing import Any
 from steprule.formula import lean_recipe
 from steprule.kernels.array import Evaluator, Operations
 from steprule.kernels.eager import library_operations
-from steprule.kernels.program import precision_for
+from steprule.kernels.program import element_part, precision_for
 from steprule.rules import Recipe, Rule
 from steprule.rules.step import trace_step
 from steprule.storage.array import EPSILON, Array
@@ -47,6 +47,7 @@ def checked_settings(
     if rule.check and not lengths.keys() - {"lr", "weight_decay"}:
         # Unlike torch, Keras and optax accept Nesterov's look-ahead with no momentum to look along.
         rule.check(settings | ({"nesterov": False} if settings.get("momentum") == 0 else {}))
+    _forget_if_edited(rule.recipe(settings))
     return settings
 
 
@@ -138,11 +139,7 @@ class TensorStep:
         self.stores |= (
             {Array(DELTA, self.precision): _negated(fall)} if result == DELTA else weight.write(p - fall, Noise(_T))
         )
-        body = [symbol for symbol in ordered(self.stores.values()) if symbol.varies]
-        used = [*(arg for symbol in body for arg in symbol.args), *self.stores.values()]
-        self.coefficients = list(
-            dict.fromkeys(symbol for symbol in used if not symbol.varies and symbol.op != "constant")
-        )
+        body, _, self.coefficients = element_part(list(self.stores.values()))
         self.inputs = {array.key: array for array in (grad, *(symbol.detail for symbol in body if symbol.op == "leaf"))}
         self._evaluator = Evaluator(self.stores.values())
         self._evaluator.order = [symbol for symbol in self._evaluator.order if symbol.varies or symbol.op == "constant"]
@@ -167,6 +164,14 @@ class TensorStep:
 
 
 _tensor_step = cache(TensorStep)
+_fingerprints: dict[Recipe, tuple[int, ...]] = {}
+
+
+def _forget_if_edited(recipe: Recipe) -> None:
+    fingerprint = recipe.rule.fingerprint(recipe)
+    if _fingerprints.get(recipe, fingerprint) != fingerprint:
+        _tensor_step.cache_clear()
+    _fingerprints[recipe] = fingerprint
 
 
 def _negated(value: Symbol) -> Symbol:

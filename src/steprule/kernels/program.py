@@ -32,9 +32,7 @@ class Program:
         self.counter_stores = {array: value for array, value in stores.items() if array.varies == TENSOR}
         self.stores = {array: value for array, value in stores.items() if array.varies != TENSOR}
         self.outputs = [*self.stores.values(), *([] if total is None else [total])]
-        self.body = [symbol for symbol in ordered(self.outputs) if symbol.varies]
-        self.readers = Counter([*(arg for symbol in self.body for arg in symbol.args), *self.outputs])
-        self.scalars = [symbol for symbol in self.readers if not symbol.varies and symbol.op != "constant"]
+        self.body, self.readers, self.scalars = element_part(self.outputs)
         self.head = ordered([active, *self.counter_stores.values(), *self.scalars])
         self.has_blocks = any(symbol.varies == BLOCK for symbol in self.body)
         # A window's sum is applied whether or not the last batch gave this tensor a gradient.
@@ -43,6 +41,13 @@ class Program:
         # Symbols are interned, so equal keys mean equal code.
         symbols = (active, total, *stores.values())
         self.key = (self.precision, self.arrays, self.settings, tuple(stores), tuple(map(id, symbols)))
+
+
+def element_part(outputs: list[Symbol]) -> tuple[list[Symbol], Counter[Symbol], list[Symbol]]:
+    """The nodes that vary within a tensor, how often each value is read there, and the per-tensor values read."""
+    body = [symbol for symbol in ordered(outputs) if symbol.varies]
+    readers = Counter([*(arg for symbol in body for arg in symbol.args), *outputs])
+    return body, readers, [symbol for symbol in readers if not symbol.varies and symbol.op != "constant"]
 
 
 def precision_for(weight_dtype: str) -> str:

@@ -76,7 +76,7 @@ class Rule:
         }
         self.switches = tuple(name for name in examples if name not in self.numbers)
         self._check_slots(examples)
-        self.trace(self.recipe(examples), self.placeholder, leaf("g", ELEMENT), leaf("p", ELEMENT), leaf("t"), 0.0)
+        self.fingerprint(self.recipe(examples))
 
     def __repr__(self) -> str:
         return f"<Rule {self.name}>"
@@ -143,6 +143,11 @@ class Rule:
             if self.state[name].kind == "scalar" and value.varies:
                 raise TraceError(f"{self.name}'s scalar slot {name!r} may depend only on h, t and scalar slots")
         return lift(change), state
+
+    def fingerprint(self, recipe: "Recipe") -> tuple[int, ...]:
+        """Traces `update` now. The result changes when its arithmetic does, even inside a function that it calls."""
+        change, state = self.trace(recipe, self.placeholder, leaf("g", ELEMENT), leaf("p", ELEMENT), leaf("t"), 0.0)
+        return tuple(map(id, (change, *state.values())))
 
     def _locate(self, error: Exception) -> str:
         source = inspect.getfile(self.update)

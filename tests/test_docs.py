@@ -26,3 +26,7 @@ def test_code_runs(page, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_shows_the_comparison_example_that_is_run():
+    assert (ROOT / "examples" / "compare_my_model.py").read_text(encoding="utf-8") in code_in(ROOT / "README.md")

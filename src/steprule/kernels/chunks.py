@@ -20,8 +20,9 @@ def cut(sizes: Table, length: int) -> Table:
 
 def cut_runs(row: int, starts: Table, run: int, length: int, column: int, shifts: Table) -> Table:
     """Runs of equal length in one tensor, each with a shift of its own in `column`."""
-    chunks = cut(np.full(len(starts), run), length)
-    runs = chunks[:, ROW].copy()
-    chunks[:, START : STOP + 1] += starts[runs, None]
-    chunks[:, ROW], chunks[:, column] = row, shifts[runs]
-    return chunks
+    pieces = cut(np.array([run]), length)
+    chunks = np.tile(pieces, (len(starts), 1, 1))
+    chunks[:, :, ROW], chunks[:, :, column] = row, shifts[:, None]
+    for end in (START, STOP):
+        chunks[:, :, end] += starts[:, None]
+    return chunks.reshape(-1, len(COLUMNS))

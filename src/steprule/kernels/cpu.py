@@ -25,6 +25,8 @@ from steprule.kernels.threads import ELEMENTS_PER_THREAD, POOL_SIZE, run_with_th
 from steprule.kernels.vector import compile_program
 
 CHUNK_LENGTH = 16384
+# Reaching a chunk takes about as long as stepping this many elements.
+_CHUNK_COST = 32
 _FLUSH_TO_ZERO = 0x8000
 _CHUNK_BYTES, _CURSOR_BYTES = 8 * len(COLUMNS), 128
 
@@ -105,7 +107,7 @@ class CpuLauncher:
 
     def use_chunks(self, chunks: Table) -> None:
         self._chunks, self._totals = chunks, np.zeros(len(chunks))
-        self._elements = int((chunks[:, STOP] - chunks[:, START]).sum())
+        self._elements = int((chunks[:, STOP] - chunks[:, START]).sum()) + _CHUNK_COST * len(chunks)
         self._chunk_fields = (chunks.ctypes.data, len(chunks), self._totals.ctypes.data)
         for _, job, _ in self._jobs.values():
             job[_CHUNKS // 8 : _CURSORS // 8] = self._chunk_fields

@@ -202,12 +202,15 @@ def _emit_sweep(builder: Any, program: Program, row: Any, scalars: Any, chunk: A
     for column, symbol in enumerate(program.scalars):
         outer.values[symbol] = builder.load(_word(builder, scalars, column, outer.types[symbol.kind]))
     lane_numbers = ir.VectorType(I32, lanes)([I32(lane) for lane in range(lanes)])
+    # What follows a short chunk, such as a sparse row, is seldom the next thing needed.
+    is_long = builder.icmp_signed(">", builder.sub(stop, start), I64(PREFETCH_ELEMENTS))
+    ahead = builder.select(is_long, I64(PREFETCH_ELEMENTS), I64(0))
     total = cgutils.alloca_once_value(builder, ir.VectorType(real, lanes)(None))
 
     def tile(first: Any, mask: Any) -> None:
         arithmetic = _Arithmetic(builder, real, lanes, mask)
         arithmetic.values |= outer.values
-        memory = _Memory(arithmetic, bases, first)
+        memory = _Memory(arithmetic, bases, first, ahead)
         for symbol in program.body:
             if symbol is INDEX:
                 arithmetic.values[symbol] = builder.add(arithmetic.spread(builder.trunc(first, I32)), lane_numbers)
@@ -236,8 +239,9 @@ def _emit_sweep(builder: Any, program: Program, row: Any, scalars: Any, chunk: A
 class _Memory:
     """The loads and stores of one tile. Masked lanes are never touched, and no alignment is assumed."""
 
-    def __init__(self, arithmetic: _Arithmetic, bases: dict[Array, Any], first: Any) -> None:
+    def __init__(self, arithmetic: _Arithmetic, bases: dict[Array, Any], first: Any, ahead: Any) -> None:
         self.arithmetic, self.builder, self.bases, self.first = arithmetic, arithmetic.builder, bases, first
+        self.ahead = ahead
 
     def _pointer(self, array: Array) -> Any:
         builder, kind = self.builder, _stored_type(array)
@@ -254,7 +258,7 @@ class _Memory:
         kind = ir.FunctionType(ir.VoidType(), [bytes_pointer.type, I32, I32, I32])
         prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for line in range(0, self.arithmetic.lanes * item_bytes, 64):
-            ahead = builder.gep(bytes_pointer, [I64(PREFETCH_ELEMENTS * item_bytes + line)])
+            ahead = builder.gep(bytes_pointer, [builder.add(builder.mul(self.ahead, I64(item_bytes)), I64(line))])
             builder.call(prefetch, [ahead, I32(0), I32(3), I32(1)])
 
     def load(self, array: Array) -> Any:

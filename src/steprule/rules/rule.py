@@ -44,7 +44,7 @@ class Rule:
     conventions: for each convention that has this optimizer, where it departs from `defaults` and `form`.
     usually_zero: numbers whose terms are compiled out while they are zero.
     check: raises ValueError for a combination of constructor settings that makes no sense.
-    keeps_step: whether `opt.state` always shows the update count.
+    counts_steps: False if `update` uses `t` only to tell the first step from the rest. The count is then not stored.
     """
 
     def __init__(
@@ -58,10 +58,11 @@ class Rule:
         conventions: Mapping[str, Mapping[str, Any]] | None = None,
         usually_zero: tuple[str, ...] = (),
         check: Callable[[Mapping[str, Any]], None] | None = None,
-        keeps_step: bool = True,
+        counts_steps: bool = True,
     ) -> None:
         self.name, self.update, self.state = name, update, dict(state or {})
-        self.form, self.usually_zero, self.check, self.keeps_step = dict(form or {}), usually_zero, check, keeps_step
+        self.form, self.usually_zero, self.check = dict(form or {}), usually_zero, check
+        self.keeps_step = counts_steps and "t" in inspect.signature(update).parameters
         self.conventions = {
             convention: {**COMMON, **CONVENTIONS[convention], **(defaults or {}), **self.form, **departures}
             for convention, departures in (conventions or {name: {} for name in CONVENTIONS}).items()

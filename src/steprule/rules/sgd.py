@@ -41,5 +41,5 @@ SGD = Rule(
     },
     usually_zero=("dampening",),
     check=check,
-    keeps_step=False,
+    counts_steps=False,
 )

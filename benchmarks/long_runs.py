@@ -1,7 +1,7 @@
 """A million steps under a schedule, growth with ten times the work, and Lion beside our own momentum SGD."""
 
+import multiprocessing
 import runpy
-import time
 from pathlib import Path
 from statistics import median
 
@@ -35,18 +35,19 @@ def million_steps():
         print(f"  {fifth * 200_000:9,} steps: {median(times) * 1e6:.1f} µs a step, {megabytes():.0f} MB")
 
 
+def costs(shapes):
+    optim.NAdam(parameters([(10**6,)])).step()
+    optimizer, before = optim.NAdam(parameters(shapes)), megabytes()
+    first = wall_time(optimizer.step)
+    step = race({"step": optimizer.step}, 2)["step"]
+    return f"step {1000 * step:.3g} ms, first step {1000 * first:.0f} ms, {megabytes() - before:.0f} MB"
+
+
 def growth():
-    for title, shapes in (("tensors", [(256,)] * 1000), ("elements", [(2_000_000,)] * 8)):
-        larger = shapes * 10 if title == "tensors" else [(10 * size,) for (size,) in shapes]
-        steps, costs = {}, []
-        for size, each in (("small", shapes), ("large", larger)):
-            optimizer, before = optim.NAdam(parameters(each)), megabytes()
-            began = time.perf_counter()
-            optimizer.step()
-            costs.append((time.perf_counter() - began, megabytes() - before))
-            steps[size] = optimizer.step
-        times, (first, memory) = race(steps, 3), (large / small for small, large in zip(*costs, strict=True))
-        print(f"  {title}: step {times['large'] / times['small']:.1f}x, first step {first:.1f}x, memory {memory:.1f}x")
+    for count, size in ((1000, 256), (10_000, 256), (100_000, 256), (8, 2 * 10**6), (8, 2 * 10**7)):
+        # A new process has no freed memory to reuse.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(f"  {count:,} tensors of {size:,}: {pool.apply(costs, [[(size,)] * count])}")
 
 
 def lion():
@@ -56,13 +57,10 @@ def lion():
             "SGD": optim.SGD(parameters(SHAPES[shapes]), momentum=0.9).step,
         }
         times = race(steps, 3)
-        print(f"  {shapes}: {times['Lion'] / times['SGD']:.2f}")
+        print(f"  {shapes}: {times['Lion'] / times['SGD']:.2f} of momentum SGD's time")
 
 
-for heading, measure in (
-    ("NAdam under OneCycleLR", million_steps),
-    ("Ten times the", growth),
-    ("Lion's time over momentum SGD's", lion),
-):
-    print(heading)
-    measure()
+if __name__ == "__main__":
+    for measure in (million_steps, growth, lion):
+        print(measure.__name__.replace("_", " "))
+        measure()

@@ -42,7 +42,7 @@ def main(python=sys.executable):
         for title, source in (
             ("wheel", wheel.as_uri()),
             ("source archive", archive.as_uri()),
-            ("git URL", f"git+file://{clone}"),
+            ("git URL", f"git+file://localhost{clone}"),
         ):
             check(python, folder, title, [f"steprule[torch] @ {source}", TORCH, "scikit-learn", "tqdm"], *demo)
         check(python, folder, "no extra", [wheel], "python", f"{clone}/examples/numpy_network.py")

@@ -1,0 +1,30 @@
+"""Draws the README's chart: steprule bench --json | python benchmarks/chart.py docs/img/speed.svg"""
+
+import json
+import sys
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+MODELS = {
+    "mlp": "MLP\n6 tensors, 0.1M",
+    "lora": "LoRA\n192 tensors, 1.2M",
+    "tiny": "1,000 tensors\nof 256",
+    "resnet18": "ResNet-18\n11.7M",
+    "gpt2": "GPT-2\n124M",
+}
+
+speedups = {(cell["work"], cell["shapes"]): cell["speedup"] for cell in json.load(sys.stdin)["cells"]}
+names = list(dict.fromkeys(name for name, _ in speedups))
+figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
+width = 0.86 / len(names)
+for at, name in enumerate(names):
+    places = np.arange(len(MODELS)) + (at - (len(names) - 1) / 2) * width
+    bars = axes.bar(places, [speedups[name, shapes] for shapes in MODELS], width, label=name)
+    axes.bar_label(bars, fmt="%.2g", fontsize=7)
+axes.axhline(1, color="black", linewidth=0.8)
+axes.set_xticks(range(len(MODELS)), MODELS.values())
+axes.set(ylabel="times torch's fastest eager mode", title="Speed of one float32 step on 2 CPU cores")
+axes.spines[["top", "right"]].set_visible(False)
+axes.legend(frameon=False, ncols=2)
+figure.savefig(sys.argv[1], metadata={"Date": None})

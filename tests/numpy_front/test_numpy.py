@@ -153,3 +153,19 @@ def test_a_pickled_copy_steps_alone(cls):
     train(source, 2)
     twin = pickle.loads(pickle.dumps(source))
     np.testing.assert_equal(train(twin, 2, start=2), train(source, 2, start=2))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+def test_a_step_on_any_view_changes_just_its_elements(dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(25):
+        base, expected = np.zeros((2, 3, 7, 140), dtype)
+        cuts = tuple(
+            slice(rng.choice([None, 1]), rng.choice([None, -1]), rng.choice([1, 1, 1, 2, 3, -1])) for _ in base.shape
+        )
+        axes = rng.permutation(3) if rng.random() < 0.2 else range(3)
+        view = base[cuts].transpose(axes)
+        gradient = rng.integers(1, 99, view.shape).astype(dtype)
+        optim.SGD([view], lr=1.0, momentum=0.5).step([gradient])
+        expected[cuts].transpose(axes)[...] = -gradient
+        np.testing.assert_array_equal(base, expected)

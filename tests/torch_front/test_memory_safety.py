@@ -66,15 +66,25 @@ def test_only_the_view_changes(view):
 
 
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
-@pytest.mark.parametrize("view", [lambda x: x[:, :, 7:135], lambda x: x[1:, :70], lambda x: x[::2, None, 1:4, :40]])
-def test_a_view_with_long_runs_is_fused_and_equals_a_dense_copy(view, state_dtype):
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, :, 7:135],
+        lambda x: x[1:, :70],
+        lambda x: x[::2, None, 1:4, :40],
+        lambda x: x[..., 1::2],
+        lambda x: x[:, :70, :200:3],
+        lambda x: x[..., 5],
+    ],
+)
+def test_a_view_is_fused_and_equals_a_dense_copy(view, state_dtype):
     base = torch.zeros(4, 80, 256)
     optimizer, twin = (
         optim.Adam([each], state_dtype=state_dtype, max_grad_norm=1.0) for each in (view(base), view(base).clone())
     )
     torch.testing.assert_close(run(optimizer, 3), run(twin, 3), rtol=0, atol=1e-4 if state_dtype else 1e-8)
     assert base.count_nonzero() == view(base).numel()
-    assert state_dtype or "fused CPU kernel (a view, run by run)" in optimizer.explain()
+    assert "fused CPU kernel (a view)" in optimizer.explain()
 
 
 def test_memory_that_is_not_aligned_to_its_elements():

@@ -111,6 +111,7 @@ _CORNERS = {
     "transposed": Corner(_MLP, _changed(lambda weight: weight.t().contiguous().t())),
     "views with gaps": Corner([(256, 1024)] * 8, _changed(lambda weight: weight[:, :512]), without=("fused",)),
     "every other element": Corner([(256, 1024)] * 8, _changed(lambda weight: weight[:, ::2]), without=("fused",)),
+    "four columns of a matrix": Corner([(4096, 64)] * 8, _changed(lambda weight: weight[:, :4]), without=("fused",)),
     "float64": Corner(_MOBILE, _changed(torch.Tensor.double)),
     "complex": Corner(_MLP, _changed(lambda weight: weight.to(torch.complex64)), without=("fused",)),
     "AMSGrad": Corner(_MOBILE, only="Adam", settings={"amsgrad": True}),

@@ -32,7 +32,7 @@ class FusedBatch:
         self.spans = np.array([item.span for item in items], np.int64)
         self.launcher = host.launcher(items[0].path, host.local(items[0].param), self.table, sizes)
         self.run = self.launcher.run
-        if not items[0].geometry.dense:
+        if not (items[0].geometry.dense or self.blueprint.view_axes):
             self.launcher.use_chunks(np.concatenate([_runs_of_view(row, item) for row, item in enumerate(items)]))
 
     def follow(self, addresses: Table) -> None:

@@ -16,7 +16,7 @@ from steprule.storage.blocks import BLOCK_LENGTH
 
 # Below this size, blocks that cross rows save little, and would stop a checkpoint from loading into a sharded model.
 SMALL_TENSOR = 4096
-# Each unbroken run of a view takes a chunk of its own, which shorter runs do not repay.
+# Each unbroken run of a view takes a chunk of its own, which shorter runs do not repay: those are gathered.
 _SHORTEST_RUN = 32
 
 
@@ -103,24 +103,38 @@ class Router:
             raise ValueError(f"its dtype must be a float of 16 bits or more, not {dtype}")
         path, reason = host.route(param, settings)
         wanted = settings["state_dtype"]
+        view_axes: tuple[tuple[int, int], ...] = ()
         if path != "array" and habit.feed is Feed.ROWS and (path == "gpu" or not geometry.contiguous):
             path, reason = "array", "lazy rows"
         elif path != "array" and not geometry.dense:
-            whole = geometry.run >= _SHORTEST_RUN and (wanted != "int8" or geometry.run % BLOCK_LENGTH == 0)
-            path, reason = ("cpu", "a view, run by run") if path == "cpu" and whole else ("array", "a view with gaps")
+            by_runs = geometry.run >= _SHORTEST_RUN and (wanted != "int8" or geometry.run % BLOCK_LENGTH == 0)
+            fused = path == "cpu" and geometry.run and (by_runs or geometry.size < 2**31)
+            path, reason = ("cpu", "a view") if fused else ("array", "a view with gaps")
+            if fused and not by_runs:
+                view_axes = _merged_axes(geometry)
         state_dtype = wanted or precision_for(dtype)
         if wanted == "int8" and not _suits_blocks(tuple(param.shape), geometry, sharding, settings["lazy"]):
             state_dtype = "bfloat16"
         if settings.get("differentiable") and (wanted not in (None, "float32") or dtype not in ("float32", "float64")):
             raise ValueError("differentiable=True needs float32 or float64 weights and plain state")
         blueprint = Blueprint(
-            recipe, dtype, habit.dtype or dtype, state_dtype, wanted == "int8", settings["accumulate"] > 1
+            recipe, dtype, habit.dtype or dtype, state_dtype, wanted == "int8", settings["accumulate"] > 1, view_axes
         )
         blueprint = self._blueprints.setdefault(blueprint, blueprint)
         position, group, name = place
         return Item(
             position, group, param, name, geometry, weight.device, sharding, blueprint, path, reason, habit.feed
         )
+
+
+def _merged_axes(view: Geometry) -> tuple[tuple[int, int], ...]:
+    """An axis that continues the next is joined to it, which saves the kernel a division."""
+    axes: list[tuple[int, int]] = []
+    for extent, stride in zip(view.shape, view.strides, strict=True):
+        if extent > 1:
+            outer = axes.pop()[0] if axes and axes[-1][1] == extent * stride else 1
+            axes.append((outer * extent, stride))
+    return tuple(axes)
 
 
 def _suits_blocks(shape: tuple[int, ...], geometry: Geometry, sharding: Sharding | None, lazy: bool) -> bool:

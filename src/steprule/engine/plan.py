@@ -21,6 +21,7 @@ class Plan:
         self._in_python = [item for item in items if item.path == "array" or item.feed in (Feed.FITTED, Feed.ROWS)]
         self._fitted = [item for item in self._in_python if item.path != "array"]
         self._unwrapped = [item for item in items if item.path != "array" and item.feed is Feed.UNWRAPPED]
+        # Temporary gradients must outlive the kernel that reads them.
         self._held: list[Any] = []
         self._make_batches(len(params))
         self._expect(len(params))

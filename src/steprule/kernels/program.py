@@ -29,6 +29,7 @@ class Program:
     def __init__(self, blueprint: "Blueprint", active: Symbol, stores: Stores, total: Symbol | None = None) -> None:
         self.precision, self.arrays, self.settings = blueprint.precision, blueprint.arrays, blueprint.settings
         self.active, self.total = active, total
+        self.views = {blueprint.weight.visible: blueprint.view_axes} if blueprint.view_axes else {}
         self.counter_stores = {array: value for array, value in stores.items() if array.varies == TENSOR}
         self.stores = {array: value for array, value in stores.items() if array.varies != TENSOR}
         self.outputs = [*self.stores.values(), *([] if total is None else [total])]
@@ -40,7 +41,14 @@ class Program:
         self.needs_index = any(symbol is INDEX for symbol in self.body)
         # Symbols are interned, so equal keys mean equal code.
         symbols = (active, total, *stores.values())
-        self.key = (self.precision, self.arrays, self.settings, tuple(stores), tuple(map(id, symbols)))
+        self.key = (
+            self.precision,
+            self.arrays,
+            self.settings,
+            blueprint.view_axes,
+            tuple(stores),
+            tuple(map(id, symbols)),
+        )
 
 
 def element_part(outputs: list[Symbol]) -> tuple[list[Symbol], Counter[Symbol], list[Symbol]]:
@@ -68,6 +76,8 @@ class Blueprint:
     state_dtype: str
     compact_remainder: bool = False
     accumulates: bool = False
+    # The extent and stride of each axis, for a view that the CPU kernel must gather element by element.
+    view_axes: tuple[tuple[int, int], ...] = ()
 
     @property
     def precision(self) -> str:

@@ -210,7 +210,7 @@ def _emit_sweep(builder: Any, program: Program, row: Any, scalars: Any, chunk: A
     def tile(first: Any, mask: Any) -> None:
         arithmetic = _Arithmetic(builder, real, lanes, mask)
         arithmetic.values |= outer.values
-        memory = _Memory(arithmetic, bases, first, ahead)
+        memory = _Memory(arithmetic, bases, program.views, first, ahead)
         for symbol in program.body:
             if symbol is INDEX:
                 arithmetic.values[symbol] = builder.add(arithmetic.spread(builder.trunc(first, I32)), lane_numbers)
@@ -239,9 +239,11 @@ def _emit_sweep(builder: Any, program: Program, row: Any, scalars: Any, chunk: A
 class _Memory:
     """The loads and stores of one tile. Masked lanes are never touched, and no alignment is assumed."""
 
-    def __init__(self, arithmetic: _Arithmetic, bases: dict[Array, Any], first: Any, ahead: Any) -> None:
+    def __init__(
+        self, arithmetic: _Arithmetic, bases: dict[Array, Any], views: dict[Array, Any], first: Any, ahead: Any
+    ) -> None:
         self.arithmetic, self.builder, self.bases, self.first = arithmetic, arithmetic.builder, bases, first
-        self.ahead = ahead
+        self.views, self.ahead = views, ahead
 
     def _pointer(self, array: Array) -> Any:
         builder, kind = self.builder, _stored_type(array)
@@ -250,6 +252,23 @@ class _Memory:
         if array.varies == BLOCK:
             return pointer
         return builder.bitcast(pointer, ir.VectorType(kind, self.arithmetic.lanes).as_pointer())
+
+    def _through_view(self, name: str, array: Array, value: Any = None) -> Any:
+        """Gathers or scatters the elements of a view."""
+        arithmetic, builder, kind = self.arithmetic, self.builder, _stored_type(array)
+        lanes, spread = arithmetic.lanes, arithmetic.spread
+        index = builder.add(
+            spread(builder.trunc(self.first, I32)), ir.VectorType(I32, lanes)([I32(at) for at in range(lanes)])
+        )
+        addresses = spread(self.bases[array])
+        for axis, (extent, stride) in reversed(list(enumerate(self.views[array]))):
+            place = builder.zext(builder.urem(index, spread(I32(extent))) if axis else index, addresses.type)
+            addresses = builder.add(addresses, builder.mul(place, spread(I64(stride * ITEM_BYTES[array.dtype]))))
+            index = builder.udiv(index, spread(I32(extent)))
+        vector, mask = ir.VectorType(kind, lanes), arithmetic.mask or arithmetic.spread(_BOOL(1))
+        places = (builder.inttoptr(addresses, ir.VectorType(kind.as_pointer(), lanes)), I32(1), mask)
+        result, args = (vector, (*places, vector(None))) if value is None else (ir.VoidType(), (value, *places))
+        return arithmetic.call(f"masked.{name}", result, *args, overload=vector, suffix=f".v{lanes}p0")
 
     def _prefetch(self, array: Array, pointer: Any) -> None:
         """The hardware's prefetcher stops at each page. A prefetch past the end of an array does nothing."""
@@ -263,9 +282,11 @@ class _Memory:
 
     def load(self, array: Array) -> Any:
         arithmetic, pointer = self.arithmetic, self._pointer(array)
-        if arithmetic.mask is None and array.varies == ELEMENT:
+        if arithmetic.mask is None and array.varies == ELEMENT and array not in self.views:
             self._prefetch(array, pointer)
-        if arithmetic.mask is None or array.varies == BLOCK:
+        if array in self.views:
+            value = self._through_view("gather", array)
+        elif arithmetic.mask is None or array.varies == BLOCK:
             value = self.builder.load(pointer, align=1)
         else:
             vector = ir.VectorType(_stored_type(array), arithmetic.lanes)
@@ -276,7 +297,9 @@ class _Memory:
     def store(self, array: Array, value: Any) -> None:
         arithmetic, pointer = self.arithmetic, self._pointer(array)
         value = arithmetic.convert(value, _stored_type(array))
-        if arithmetic.mask is None or array.varies == BLOCK:
+        if array in self.views:
+            self._through_view("scatter", array, value)
+        elif arithmetic.mask is None or array.varies == BLOCK:
             self.builder.store(value, pointer, align=1)
         else:
             arithmetic.call("masked.store", ir.VoidType(), value, pointer, I32(1), arithmetic.mask, suffix=".p0")

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 COMMANDS = {
@@ -27,4 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 parser.exit(2, f"steprule {name}: {error}\n")
             module.add_arguments(command)
     arguments = parser.parse_args(words)
-    return module.run(arguments) or 0
+    # A reader such as `head` may stop early.
+    with suppress(BrokenPipeError):
+        return module.run(arguments) or 0
+    return 1

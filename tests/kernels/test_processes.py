@@ -132,7 +132,7 @@ def test_thread_settings_are_kept_and_a_forked_child_can_step():
 
 @pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals need the main thread")
 def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch):
-    optimizer, twin = (optim.Adam([randn(5), randn(5).double(), randn(4, 4).t()[:, :2]]) for _ in range(2))
+    optimizer, twin = (optim.Adam([randn(5), randn(5).double(), randn(4, 4).t()[:2]]) for _ in range(2))
     expected, original = run(twin, 1), cpu.CpuLauncher.run
     monkeypatch.setattr(cpu.CpuLauncher, "run", lambda *args: (original(*args), signal.raise_signal(signal.SIGINT))[0])
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

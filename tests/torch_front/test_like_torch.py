@@ -332,7 +332,7 @@ def test_other_names_are_torchs():
 
 def test_explain():
     groups = [
-        {"params": [randn(4, 128), randn(6, 6).t()[:, :2]]},
+        {"params": [randn(4, 128), randn(6, 6).t()[:2]]},
         {"params": [randn(2, 128).half()], "state_dtype": "int8"},
     ]
     optimizer = optim.NAdam(groups, convention="keras")

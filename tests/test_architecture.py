@@ -13,6 +13,8 @@ LAYERS = [
     {"trace", "extras"},
     {"rules"},
     {"storage", "formula"},
+    {"helptext"},
+    {"constructors"},
     {"kernels"},
     {"engine"},
     {"torch", "numpy", "optax"},

@@ -1,6 +1,11 @@
 """The optimizers for Keras 3, under Keras's names and arguments. Import this before loading a model that uses one."""
 
+import sys
+from typing import Any
+
+from steprule import helptext
 from steprule.extras import needs_extra
+from steprule.rules import RULES, Rule
 
 with needs_extra("keras"):
     try:
@@ -13,6 +18,26 @@ with needs_extra("keras"):
             f"Keras's backend needs {error.name}. Install it, or set KERAS_BACKEND to torch, jax or tensorflow."
         ) from error
 
-from steprule.keras.classes import SGD, Adagrad, Adam, Adamax, AdamW, Nadam, Nadamax, RMSprop, from_rule
+from steprule.keras import classes
+from steprule.keras.classes import SGD, Adagrad, Adam, Adamax, AdamW, Nadam, Nadamax, RMSprop
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Nadam", "Nadamax", "RMSprop", "from_rule", "schedules"]
+
+# So that `from steprule.keras.schedules import CosineDecay` works too.
+sys.modules[f"{__name__}.schedules"] = schedules
+
+
+def from_rule(rule: Rule) -> type[Any]:
+    """The class for any rule. Each class takes torch's names too: `from_rule(LION)(lr=1e-4, betas=(0.9, 0.99))`.
+
+    Call it before loading a saved model that uses the class.
+    """
+    cls = classes.from_rule(rule)
+    if rule not in RULES.values():
+        helptext.document_class(cls, helptext.KERAS, classes.Options)
+    return cls
+
+
+for _class in map(globals().__getitem__, __all__):
+    if isinstance(_class, type):
+        helptext.document_class(_class, helptext.KERAS, classes.Options, summary=_class.__doc__)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, Unpack, ca
 
 import keras
 
-from steprule.engine.signatures import Convention, Init
+from steprule.constructors import Convention, Init
 from steprule.rules import RULES, Rule
 
 if TYPE_CHECKING or keras.config.backend() == "torch":

@@ -1,41 +1,55 @@
 """The optimizers for NumPy arrays, under steprule.torch's names and arguments: `opt.step(grads)` updates in place."""
 
-from steprule.engine import signatures
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, SupportsFloat, TypeAlias
+
+import numpy as np
+
+from steprule import constructors, helptext
 from steprule.numpy.optimizer import Optimizer
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax", "Optimizer", "RMSprop", "from_rule"]
 
+Params: TypeAlias = Iterable[np.ndarray] | Mapping[str, np.ndarray] | Iterable[dict[str, Any]]
+Rate: TypeAlias = SupportsFloat | Callable[[int], SupportsFloat]
 
-class SGD(signatures.SGD, Optimizer):
+
+class SGD(constructors.SGD[Params, Rate], Optimizer):
     pass
 
 
-class Adagrad(signatures.Adagrad, Optimizer):
+class Adagrad(constructors.Adagrad[Params, Rate], Optimizer):
     pass
 
 
-class RMSprop(signatures.RMSprop, Optimizer):
+class RMSprop(constructors.RMSprop[Params, Rate], Optimizer):
     pass
 
 
-class Adam(signatures.Adam, Optimizer):
+class Adam(constructors.Adam[Params, Rate], Optimizer):
     pass
 
 
-class AdamW(signatures.AdamW, Optimizer):
+class AdamW(constructors.AdamW[Params, Rate], Adam):
     pass
 
 
-class Adamax(signatures.Adamax, Optimizer):
+class Adamax(constructors.Adamax[Params, Rate], Optimizer):
     pass
 
 
-class NAdam(signatures.NAdam, Optimizer):
+class NAdam(constructors.NAdam[Params, Rate], Optimizer):
     pass
 
 
-class NAdamax(signatures.NAdamax, Optimizer):
+class NAdamax(constructors.NAdamax[Params, Rate], Optimizer):
     pass
 
 
-from_rule = signatures.ClassMaker(__name__, Optimizer, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax])
+class _Custom(constructors.Custom[Params, Rate], Optimizer):
+    pass
+
+
+from_rule = constructors.ClassMaker(
+    helptext.NUMPY, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax]
+)

@@ -1,8 +1,13 @@
 """The optimizers as optax gradient transformations, under optax's names and arguments."""
 
+from collections.abc import Callable
+
+from steprule import helptext
 from steprule.extras import needs_extra
+from steprule.rules import Rule
 
 with needs_extra("jax"):
+    from steprule.optax import aliases
     from steprule.optax.aliases import (
         adagrad,
         adam,
@@ -10,7 +15,6 @@ with needs_extra("jax"):
         adamaxw,
         adamw,
         amsgrad,
-        from_rule,
         nadam,
         nadamax,
         nadamw,
@@ -35,3 +39,22 @@ __all__ = [
     "rmsprop",
     "sgd",
 ]
+
+
+def from_rule(rule: Rule) -> Callable[..., RuleTransformation]:
+    """A constructor that takes any rule's settings by torch's names: `from_rule(LION)(1e-4, betas=(0.9, 0.99))`."""
+    construct = aliases.from_rule(rule)
+    construct.__doc__ = helptext.describe(construct, helptext.OPTAX, rule)
+    return construct
+
+
+def _document(alias: Callable[..., RuleTransformation]) -> None:
+    # An alias may differ from its rule's defaults, as `amsgrad` and `adamaxw` do. The default rate is the rule's.
+    stepper = alias(1.0).stepper
+    settings = {name: value for name, value in stepper.settings.items() if name != "lr"}
+    alias.__doc__ = helptext.describe(alias, helptext.OPTAX, stepper.rule, summary=alias.__doc__, settings=settings)
+
+
+for _name in __all__:
+    if _name.islower() and _name != "from_rule":
+        _document(globals()[_name])

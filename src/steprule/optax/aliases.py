@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import optax
 
-from steprule.engine.signatures import Convention
+from steprule.constructors import Convention
 from steprule.optax.transformation import RuleTransformation, transformation
 from steprule.rules import RULES, Rule
 

@@ -1,35 +1,55 @@
-"""In place of torch.optim. A name that is not here, such as `lr_scheduler` or `LBFGS`, is torch's own."""
+"""In place of torch.optim. What steprule does not implement, such as `lr_scheduler` or `LBFGS`, is torch's own."""
 
 import sys
-from typing import Any
 
 from steprule.extras import needs_extra
 
 with needs_extra("torch"):
     import torch.optim as _optim
-    from torch.optim import Optimizer, lr_scheduler, swa_utils
+    from torch.optim import (
+        ASGD,
+        LBFGS,
+        Adadelta,
+        Adafactor,
+        Muon,
+        Optimizer,
+        RAdam,
+        Rprop,
+        SparseAdam,
+        lr_scheduler,
+        swa_utils,
+    )
+    from torch.optim import _functional as _functional
 
 from steprule.torch.classes import SGD, Adagrad, Adam, Adamax, AdamW, NAdam, NAdamax, RMSprop, from_rule
+from steprule.torch.submodules import mirror_submodules
 
 __all__ = [
+    "ASGD",
+    "LBFGS",
     "SGD",
+    "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
+    "Muon",
     "NAdam",
     "NAdamax",
     "Optimizer",
+    "RAdam",
     "RMSprop",
+    "Rprop",
+    "SparseAdam",
     "from_rule",
     "lr_scheduler",
     "swa_utils",
 ]
 
-# So that `from steprule.torch.lr_scheduler import StepLR` works too.
-sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
-sys.modules[f"{__name__}.swa_utils"] = swa_utils
+# Names that only some versions of torch have.
+_newer = {name: getattr(_optim, name) for name in _optim.__all__ if name not in __all__}
+globals().update(_newer)
+__all__ += list(_newer)
 
-
-def __getattr__(name: str) -> Any:
-    return getattr(_optim, name)
+mirror_submodules(sys.modules[__name__])

@@ -3,16 +3,18 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
-from steprule.engine import signatures
-from steprule.torch.optimizer import RuleOptimizer
+from steprule import constructors, helptext
+from steprule.torch.inheritance import DropIn
 
 
-class SGD(signatures.SGD, RuleOptimizer):
+class SGD(constructors.SGD[ParamsT, Tensor], DropIn, torch.optim.SGD):
     pass
 
 
-class Adagrad(signatures.Adagrad, RuleOptimizer):
+class Adagrad(constructors.Adagrad[ParamsT, Tensor], DropIn, torch.optim.Adagrad):
     @torch.no_grad()
     def _configure(self, params: Any, given: dict[str, Any]) -> None:
         super()._configure(params, given)
@@ -26,15 +28,15 @@ class Adagrad(signatures.Adagrad, RuleOptimizer):
                 value.share_memory_()
 
 
-class RMSprop(signatures.RMSprop, RuleOptimizer):
+class RMSprop(constructors.RMSprop[ParamsT, Tensor], DropIn, torch.optim.RMSprop):
     pass
 
 
-class Adam(signatures.Adam, RuleOptimizer):
+class Adam(constructors.Adam[ParamsT, Tensor], DropIn, torch.optim.Adam):
     pass
 
 
-class AdamW(signatures.AdamW, Adam):
+class AdamW(constructors.AdamW[ParamsT, Tensor], Adam, torch.optim.AdamW):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # As in torch, a checkpoint from Adam does not turn AdamW into Adam.
@@ -42,18 +44,22 @@ class AdamW(signatures.AdamW, Adam):
             group["decoupled_weight_decay"] |= self.defaults["decoupled_weight_decay"]
 
 
-class Adamax(signatures.Adamax, RuleOptimizer):
+class Adamax(constructors.Adamax[ParamsT, Tensor], DropIn, torch.optim.Adamax):
     pass
 
 
-class NAdam(signatures.NAdam, RuleOptimizer):
+class NAdam(constructors.NAdam[ParamsT, Tensor], DropIn, torch.optim.NAdam):
     pass
 
 
-class NAdamax(signatures.NAdamax, RuleOptimizer):
+class NAdamax(constructors.NAdamax[ParamsT, Tensor], DropIn):
     pass
 
 
-from_rule = signatures.ClassMaker(
-    "steprule.torch", RuleOptimizer, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax]
+class _Custom(constructors.Custom[ParamsT, Tensor], DropIn):
+    pass
+
+
+from_rule = constructors.ClassMaker(
+    helptext.TORCH, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax]
 )

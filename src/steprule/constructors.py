@@ -1,0 +1,217 @@
+"""The constructors that steprule.torch and steprule.numpy share. The defaults shown are the torch convention's."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, SupportsFloat, TypedDict, TypeVar, Unpack, cast
+
+from steprule import helptext
+from steprule.rules import RULES, Rule
+
+if TYPE_CHECKING:
+    from typing import Generic
+else:
+
+    class Generic:
+        """typing's class would clash in the method resolution order with a user's own generic bases."""
+
+        def __class_getitem__(cls, _: object) -> type:
+            return cls
+
+
+# Each front end says what it takes as parameters, and as a learning rate besides a float.
+Params = TypeVar("Params")
+Rate = TypeVar("Rate")
+Init = TypeVar("Init", bound=Callable[..., None])
+Base = TypeVar("Base")
+
+
+class DType(Protocol):
+    """A framework's own object, such as `torch.bfloat16`."""
+
+    @property
+    def itemsize(self) -> int: ...
+
+
+Convention = Literal["torch", "keras", "optax", "keras_legacy", "tf1", "textbook"]
+StateDType = Literal["float32", "bfloat16", "int8"] | DType | type | None
+Number = float | SupportsFloat
+Betas = tuple[Number, Number]
+
+
+class Options(TypedDict, total=False):
+    """What every optimizer takes beyond torch's arguments."""
+
+    convention: Convention
+    state_dtype: StateDType
+    max_grad_norm: float | None
+    max_grad_value: float | None
+    norm_group: object
+    accumulate: int
+    lazy: bool
+    step_in_backward: bool
+
+
+class RMSpropOptions(Options, total=False):
+    velocity: Literal["plain", "lr", "negative_lr"]
+
+
+def _configures(init: Init) -> Init:
+    """Passes on only the arguments that the caller gave, so that the convention can fill in the rest."""
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def configure(*args: Any, **kwargs: Any) -> None:
+        given = signature.bind(*args, **kwargs).arguments
+        optimizer, params, options = given.pop("self"), given.pop("params"), given.pop("options", {})
+        optimizer._configure(params, {"convention": "torch", **given, **options})
+
+    return cast(Init, configure)
+
+
+class Custom(Generic[Params, Rate]):
+    """The constructor of the classes that `from_rule` makes. It takes the rule's settings by name."""
+
+    rule: ClassVar[Rule]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate | None = None, *, convention: str = "torch",
+        state_dtype: StateDType = None, **options: Any,
+    ) -> None: ...  # fmt: skip
+
+    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+        # Pickle cannot find a class that `from_rule` made, but it can find a user's subclass of one.
+        if module := vars(type(self)).get("from_rule_module"):
+            return blank_optimizer, (module, self.rule), self.__getstate__()
+        return super().__reduce_ex__(protocol)
+
+
+class SGD(Generic[Params, Rate]):
+    """Gradient descent, with classical or Nesterov momentum."""
+
+    rule: ClassVar[Rule] = RULES["sgd"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-3, momentum: float = 0, dampening: float = 0,
+        weight_decay: Number = 0, nesterov: bool = False, *, maximize: bool = False, foreach: bool | None = None,
+        differentiable: bool = False, fused: bool | None = None, capturable: bool = False,
+        decoupled_weight_decay: bool = False, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class Adagrad(Generic[Params, Rate]):
+    """Divides by the root of the sum of all squared gradients."""
+
+    rule: ClassVar[Rule] = RULES["adagrad"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-2, lr_decay: float = 0, weight_decay: float = 0,
+        initial_accumulator_value: float = 0, eps: float = 1e-10, foreach: bool | None = None, *,
+        maximize: bool = False, differentiable: bool = False, fused: bool | None = None, capturable: bool = False,
+        decoupled_weight_decay: bool = False, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class RMSprop(Generic[Params, Rate]):
+    """Divides by the root of a moving average of squared gradients."""
+
+    rule: ClassVar[Rule] = RULES["rmsprop"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-2, alpha: float = 0.99, eps: float = 1e-8, weight_decay: float = 0,
+        momentum: float = 0, centered: bool = False, capturable: bool = False, foreach: bool | None = None,
+        maximize: bool = False, differentiable: bool = False, *, fused: bool | None = None,
+        decoupled_weight_decay: bool = False, **options: Unpack[RMSpropOptions],
+    ) -> None: ...  # fmt: skip
+
+
+class Adam(Generic[Params, Rate]):
+    """RMSprop with momentum, both corrected for starting at zero."""
+
+    rule: ClassVar[Rule] = RULES["adam"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0, amsgrad: bool = False, *, foreach: bool | None = None, maximize: bool = False,
+        capturable: bool = False, differentiable: bool = False, fused: bool | None = None,
+        decoupled_weight_decay: bool = False, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class AdamW(Adam[Params, Rate]):
+    """Adam with decoupled weight decay."""
+
+    rule: ClassVar[Rule] = RULES["adamw"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 1e-2, amsgrad: bool = False, *, maximize: bool = False, foreach: bool | None = None,
+        capturable: bool = False, differentiable: bool = False, fused: bool | None = None,
+        decoupled_weight_decay: bool = True, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class Adamax(Generic[Params, Rate]):
+    """Adam with a decaying maximum in place of the root mean square."""
+
+    rule: ClassVar[Rule] = RULES["adamax"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 2e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0, foreach: bool | None = None, *, maximize: bool = False, differentiable: bool = False,
+        capturable: bool = False, fused: bool | None = None, decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class _LookAhead(Generic[Params, Rate]):
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 2e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0, momentum_decay: float = 4e-3, decoupled_weight_decay: bool = False, *,
+        foreach: bool | None = None, maximize: bool = False, capturable: bool = False, differentiable: bool = False,
+        fused: bool | None = None, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class NAdam(_LookAhead[Params, Rate]):
+    """Adam with Nesterov's look-ahead."""
+
+    rule: ClassVar[Rule] = RULES["nadam"]
+
+
+class NAdamax(_LookAhead[Params, Rate]):
+    """Nesterov's look-ahead over Adamax's denominator."""
+
+    rule: ClassVar[Rule] = RULES["nadamax"]
+
+
+class ClassMaker(Generic[Base]):
+    """A front end's `from_rule`, which gives the optimizer class for any rule: `from_rule(LION)(params, lr=1e-4)`."""
+
+    def __init__(self, front_end: helptext.FrontEnd, base: type[Base], built_in: list[Any]) -> None:
+        self._front_end, self._base, self._classes = front_end, base, {cls.rule: cls for cls in built_in}
+        for cls in built_in:
+            shared = next(parent for parent in cls.__mro__ if parent.__module__ == __name__)
+            helptext.document_class(cls, front_end, Options, summary=shared.__doc__)
+
+    def __call__(self, rule: Rule) -> type[Base]:
+        if rule not in self._classes:
+            module = self._front_end.module
+            cls = type(rule.name, (self._base,), {"rule": rule, "__module__": module, "from_rule_module": module})
+            helptext.document_class(cls, self._front_end, Options)
+            self._classes[rule] = cls
+        return self._classes[rule]
+
+
+def blank_optimizer(module: str, rule: Rule) -> Any:
+    """Pickles refer to this function by name."""
+    return object.__new__(import_module(module).from_rule(rule))

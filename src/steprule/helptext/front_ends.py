@@ -1,0 +1,82 @@
+"""What the help says differently in each front end."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """descriptions: those that replace the common ones. None marks an argument that this front end refuses.
+    example: a program, in which {optimizer} is the constructor and {keywords} are its further arguments.
+    """
+
+    module: str
+    convention: str
+    descriptions: Mapping[str, str | None]
+    example: str
+
+
+TORCH = FrontEnd(
+    "steprule.torch",
+    "torch",
+    {
+        "params": "The tensors to optimize, or (name, tensor) pairs, or groups: dicts with 'params' and settings.",
+        "lr": "The learning rate: a float, or a tensor of one element.",
+    },
+    """\
+import torch
+import steprule.torch
+model = torch.nn.Linear(4, 1)
+optimizer = {optimizer}(model.parameters(), lr=0.01{keywords})
+optimizer.zero_grad()
+model(torch.ones(8, 4)).square().mean().backward()
+optimizer.step()""",
+)
+
+NUMPY = FrontEnd(
+    "steprule.numpy",
+    "torch",
+    {
+        "params": "A list or dict of arrays to update in place, or a list of groups: dicts with 'params' and settings.",
+        "lr": "The learning rate: a float, or a function of the number of updates so far.",
+        **dict.fromkeys(("foreach", "fused", "capturable"), "Accepted as in steprule.torch. It changes nothing."),
+        "lazy": "Accepted as in steprule.torch. It changes nothing, since NumPy's gradients are dense.",
+        "differentiable": "Must be False, since NumPy has no autograd.",
+        **dict.fromkeys(("step_in_backward", "norm_group")),
+    },
+    """\
+import numpy as np
+import steprule.numpy
+weights = np.ones(4)
+optimizer = {optimizer}([weights], lr=0.01{keywords})
+optimizer.step([2 * weights])""",
+)
+
+OPTAX = FrontEnd(
+    "steprule.optax",
+    "optax",
+    {"lr": "The learning rate: a number or an optax schedule."},
+    """\
+import jax.numpy as jnp
+import optax
+import steprule.optax
+weights = jnp.ones(4)
+optimizer = {optimizer}(0.01{keywords})
+state = optimizer.init(weights)
+updates, state = optimizer.update(2 * weights, state, weights)
+weights = optax.apply_updates(weights, updates)""",
+)
+
+KERAS = FrontEnd(
+    "steprule.keras",
+    "keras",
+    {"lr": "The learning rate: a float, a LearningRateSchedule, or a function of no arguments."},
+    """\
+import keras
+import numpy as np
+import steprule.keras
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+optimizer = {optimizer}(learning_rate=0.01{keywords})
+model.compile(optimizer, "mse")
+history = model.fit(np.ones((8, 4)), np.zeros((8, 1)), verbose=0)""",
+)

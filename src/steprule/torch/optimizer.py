@@ -7,6 +7,10 @@ from typing import Any, ClassVar
 
 import torch
 
+# Type checkers look here for torch.optim.optimizer's names. At run time, `mirror_submodules` adds all the rest.
+from torch.optim.optimizer import Optimizer as Optimizer
+from torch.optim.optimizer import ParamsT as ParamsT
+
 from steprule.engine import checkpoint, report
 from steprule.engine.engine import Engine
 from steprule.engine.options import constructor_defaults, new_group

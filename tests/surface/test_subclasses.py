@@ -93,6 +93,9 @@ def test_cooperative_mixins_on_either_side():
             self.label = label
 
     class After(torch.optim.Optimizer):
+        def __init__(self, params, defaults):
+            super().__init__(params, {**defaults, "mine": 1})
+
         def __setstate__(self, state):
             super().__setstate__(state)
             self.was_loaded = True
@@ -102,7 +105,7 @@ def test_cooperative_mixins_on_either_side():
 
     optimizer = Mixed(weights(), lr=0.1, label="mine")
     optimizer.load_state_dict(optimizer.state_dict())
-    assert optimizer.label == "mine" and optimizer.was_loaded
+    assert optimizer.label == "mine" and optimizer.was_loaded and optimizer.param_groups[0]["mine"] == 1
     torch.testing.assert_close(run(optimizer, 3), run(torch.optim.AdamW(weights(), lr=0.1), 3))
 
 

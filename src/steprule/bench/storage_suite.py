@@ -8,9 +8,10 @@ import steprule.torch
 from steprule.bench.contenders import arrays_of, bytes_moved, clock_for, parameters, torch
 from steprule.bench.shapes import SHAPES
 from steprule.bench.timing import OURS, Call, Cell, race
+from steprule.constructors import StateDType
 
 # The dtype of the weights, the state's, and whether to clip.
-_FORMATS = {
+_FORMATS: dict[str, tuple[torch.dtype, StateDType, bool]] = {
     "float32, clipped": (torch.float32, None, True),
     "bfloat16 state": (torch.float32, "bfloat16", False),
     "int8 state": (torch.float32, "int8", False),

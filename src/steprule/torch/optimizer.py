@@ -36,7 +36,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
         self._host = TorchHost(enclosing_partition())
         self._engine = Engine(self.rule, self._host, defaults)
-        torch.optim.Optimizer.__init__(self, params, defaults)
+        super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):

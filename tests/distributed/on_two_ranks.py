@@ -1,5 +1,8 @@
 """DDP, FSDP2 and ZeRO on two processes. test_launches.py runs this file under torchrun."""
 
+import copy
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -121,9 +124,9 @@ def test_replicas_round_alike_whatever_their_random_seeds():
 
 
 @every_engine
-@pytest.mark.parametrize("unscale_first", [False, True])
-def test_an_overflow_under_grad_scaler_skips_the_step_on_every_rank(engine, unscale_first):
-    model, optimizer = spread(engine, dtype=torch.float32, max_grad_norm=MAX_NORM)
+@pytest.mark.parametrize(("fused", "unscale_first"), [(None, False), (True, False), (True, True)])
+def test_an_overflow_under_grad_scaler_skips_the_step_on_every_rank(engine, fused, unscale_first):
+    model, optimizer = spread(engine, dtype=torch.float32, max_grad_norm=MAX_NORM, fused=fused)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
     for step in range(4):
         scaler.scale(loss(model, [step], share())).backward()
@@ -217,6 +220,91 @@ def test_the_norm_counts_each_element_once_however_it_is_placed(mesh):
     optimizer.step()
     assert optimizer.grad_norm == 6
     torch.testing.assert_close(weights(nn.ParameterList(params)), [ones / 2] * 4, rtol=1e-6, atol=0)
+
+
+def stage(**settings):
+    """Rank 0 holds 9 weights and rank 1 holds 16, with gradients of 1. Together they have a norm of 5."""
+    param = nn.Parameter(torch.zeros((9, 16)[dist.get_rank()]))
+    param.grad = torch.ones_like(param)
+    return param, optim.SGD([param], **{"lr": 1.0, "max_grad_norm": 1.0, "norm_group": dist.group.WORLD, **settings})
+
+
+def test_norm_group_clips_ranks_that_hold_different_tensors_together():
+    param, optimizer = stage(accumulate=3)
+    optimizer.step()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    optimizer.flush()
+    assert optimizer.grad_norm == 5 and "norm_group" not in optimizer.param_groups[0]
+    torch.testing.assert_close(param.detach(), torch.full_like(param, -0.2))
+
+
+def test_a_rank_with_no_gradients_joins_norm_group():
+    param, optimizer = stage()
+    if dist.get_rank() == 0:
+        param.grad = None
+    optimizer.step()
+    assert optimizer.grad_norm == 4
+
+
+def test_an_overflow_on_one_rank_of_norm_group_skips_a_folded_step_on_both():
+    param, optimizer = stage(fused=True)
+    scaler = torch.amp.GradScaler("cpu")
+    for factor in ((1.0, torch.inf)[dist.get_rank()], 1.0):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert optimizer.skipped_steps == 1
+    torch.testing.assert_close(param.detach(), torch.full_like(param, -0.2))
+
+
+def test_norm_group_is_refused_where_it_makes_no_sense():
+    world = {"norm_group": dist.group.WORLD}
+    with pytest.raises(ValueError, match="needs max_grad_norm"):
+        stage(max_grad_norm=None)
+    with pytest.raises(ValueError, match="that this rank belongs to"):
+        stage(norm_group=dist.GroupMember.NON_GROUP_MEMBER)
+    with pytest.raises(ValueError, match="pass it to the constructor"):
+        optim.SGD([{"params": [torch.ones(1)], **world}], max_grad_norm=1.0)
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        spread("zero", max_grad_norm=1.0, **world)
+    with pytest.raises(ValueError, match="count twice"):
+        train(*spread("fsdp2", max_grad_norm=1.0, **world), [0], share())
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy(stage()[1])
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero"])
+def test_accumulate_refuses_gradients_from_no_sync(engine):
+    model, optimizer = spread(engine, accumulate=2)
+    with model.no_sync():
+        loss(model, [0], share()).backward()
+    with pytest.raises(RuntimeError, match="no_sync"):
+        optimizer.step()
+    assert not ours(optimizer).state
+
+
+def test_accumulate_refuses_no_sync_in_a_wrapper_made_after_the_optimizer():
+    model = network()
+    optimizer = optim.NAdam(model.parameters(), accumulate=4)
+    model = DistributedDataParallel(model)
+    train(model, optimizer, [0], share())
+    with model.no_sync(), pytest.raises(RuntimeError, match="no_sync"):
+        train(model, optimizer, [1], share())
+
+
+def test_accumulate_takes_a_gradient_whose_last_pass_synced():
+    model, optimizer = spread("ddp", accumulate=2)
+    for step in (0, 2):
+        with model.no_sync():
+            (loss(model, [step], share()) / 2).backward()
+        (loss(model, [step + 1], share()) / 2).backward()
+        with torch.no_grad():
+            loss(model, [9])
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_matches(model, optimizer, torch_alone("NAdam", range(4), accumulate=4))
 
 
 def test_a_replaced_shard_is_noticed(mesh):

@@ -43,7 +43,7 @@ def assert_alike_after_overflows(ours, theirs, steps):
     """Each is an optimizer. The moments show the scale and the clip, which an adaptive step hides from the weights."""
     found, expected = (optimizer.state_dict()["state"][0] for optimizer in (ours, theirs))
     assert 0 < found["step"] == expected["step"] < steps
-    assert ours.skipped_steps == steps - found["step"]
+    assert ours.skipped_steps == (steps - found["step"] if ours.defaults["fused"] else 0)
     assert (found["exp_avg"] - expected["exp_avg"]).norm() < 0.01 * expected["exp_avg"].norm()
 
 
@@ -60,8 +60,8 @@ def test_lightning_clips_under_a_grad_scaler(monkeypatch):
     assert_alike_after_overflows(*optimizers, steps=8)
 
 
-@pytest.mark.parametrize("max_grad_norm", [None, 0.1])
-def test_accelerate_clips_under_a_grad_scaler(max_grad_norm):
+@pytest.mark.parametrize(("max_grad_norm", "fused"), [(None, None), (0.1, None), (0.1, True)])
+def test_accelerate_clips_under_a_grad_scaler(max_grad_norm, fused):
     def train(make_optimizer, clip_outside):
         accelerator = Accelerator(cpu=True, mixed_precision="fp16")
         # What mixed_precision="fp16" sets up on a GPU, and leaves out on a CPU.
@@ -76,5 +76,7 @@ def test_accelerate_clips_under_a_grad_scaler(max_grad_norm):
             optimizer.zero_grad()
         return optimizer.optimizer
 
-    ours = train(lambda params: optim.NAdam(params, max_grad_norm=max_grad_norm), clip_outside=not max_grad_norm)
+    ours = train(
+        lambda params: optim.NAdam(params, max_grad_norm=max_grad_norm, fused=fused), clip_outside=not max_grad_norm
+    )
     assert_alike_after_overflows(ours, train(torch.optim.NAdam, clip_outside=True), steps=SAVE_EVERY)

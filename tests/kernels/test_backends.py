@@ -123,11 +123,12 @@ def test_a_norm_that_is_not_finite_skips_the_step(backend, poison):
     assert_identical(snapshot(optimizer), before)
 
 
+@pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_grad_scaler_with_overflows_and_a_changing_scale(backend, accumulate):
+def test_grad_scaler_with_overflows_and_a_changing_scale(backend, accumulate, fused):
     settings = {"lr": 0.1, "momentum": 0.9, "dampening": 0.5, "max_grad_norm": 3.0, "accumulate": accumulate}
     weight, twin = (randn(40).to(backend).requires_grad_() for _ in range(2))
-    optimizer, unscaled = optim.SGD([weight], **settings), optim.SGD([twin], **settings)
+    optimizer, unscaled = optim.SGD([weight], fused=fused, **settings), optim.SGD([twin], **settings)
     scaler = torch.amp.GradScaler(backend, init_scale=1024, growth_interval=1)
     for step in range(6):
         gradient, overflows = randn(40, seed=step).to(backend), step in (0, 2)
@@ -140,7 +141,7 @@ def test_grad_scaler_with_overflows_and_a_changing_scale(backend, accumulate):
             unscaled.step()
     torch.testing.assert_close(weight, twin)
     torch.testing.assert_close(optimizer.grad_norm, unscaled.grad_norm)
-    assert optimizer.skipped_steps == 2
+    assert optimizer.skipped_steps == (2 if fused else 0)
 
 
 def test_a_tensor_rate_is_read_on_every_step(backend):

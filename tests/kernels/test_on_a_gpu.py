@@ -31,7 +31,7 @@ def test_a_cuda_graph_replays_under_a_schedule(settings):
 
 @pytest.mark.parametrize("settings", FEATURES, ids=str)
 def test_a_step_never_waits_for_the_device(settings):
-    optimizer, scaler = build(lr=torch.tensor(0.01, device="cuda"), **settings), torch.amp.GradScaler()
+    optimizer, scaler = build(lr=torch.tensor(0.01, device="cuda"), fused=True, **settings), torch.amp.GradScaler()
     start = [param.clone() for param in run(optimizer, 2)]
     scaler.scale(torch.ones((), device="cuda"))
     torch.cuda.set_sync_debug_mode("error")

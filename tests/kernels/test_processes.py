@@ -172,3 +172,33 @@ def test_a_processor_without_wide_vectors(tmp_path):
         .replace("0.5)", "0.5, state_dtype='int8')")
     )
     assert python(program, env={**with_cache(tmp_path), "NUMBA_CPU_NAME": "generic"}) == "-0.5\n"
+
+
+def test_a_fork_during_another_threads_step_inherits_a_whole_step_and_can_go_on():
+    code = """
+        import os, signal, threading
+        import numpy as np
+        import steprule.numpy as optim
+
+        weight, gradient, stop = np.zeros(500_000), np.ones(500_000), threading.Event()
+        optimizer = optim.SGD([weight], lr=1.0)
+        optimizer.step([gradient])
+
+        def keep_stepping():
+            while not stop.wait(1e-4):
+                optimizer.step([gradient])
+
+        thread = threading.Thread(target=keep_stepping)
+        thread.start()
+        for _ in range(10):
+            if not (child := os.fork()):
+                signal.alarm(60)
+                optimizer.step([gradient])
+                os._exit(int(weight.min() != weight.max()))
+            if status := os.waitpid(child, 0)[1]:
+                break
+        stop.set()
+        thread.join()
+        print(status)
+    """
+    assert python(code).strip() == "0"

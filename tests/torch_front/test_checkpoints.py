@@ -174,3 +174,63 @@ def test_a_new_optimizer_has_every_key_that_a_distributed_checkpoint_will_hold()
     run(used, 2)
     assert fresh.param_groups[0].keys() == used.param_groups[0].keys()
     assert fresh.state_dict()["state"][0].keys() == used.state_dict()["state"][0].keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "absent"),
+    [
+        ("SGD", ["nesterov"]),
+        ("Adagrad", ["eps", "initial_accumulator_value"]),
+        ("RMSprop", ["momentum", "centered"]),
+        ("Adam", ["amsgrad", "decoupled_weight_decay"]),
+        ("AdamW", ["decoupled_weight_decay"]),
+        ("NAdam", ["decoupled_weight_decay"]),
+    ],
+)
+def test_a_checkpoint_from_an_early_torch_has_fewer_keys_and_python_counters(name, absent):
+    source = getattr(torch.optim, name)(weights(torch.float64), **stateful(name))
+    run(source, 3)
+    checkpoint = copy.deepcopy(source.state_dict())
+    for key in (*absent, "maximize", "foreach", "fused", "capturable", "differentiable"):
+        checkpoint["param_groups"][0].pop(key, None)
+    for state in checkpoint["state"].values():
+        state.update({key: int(state[key]) for key in state.keys() & {"step"}})
+        state.update({key: float(state[key]) for key in state.keys() & {"mu_product"}})
+    target = resumed(source, getattr(optim, name), checkpoint)
+    torch.testing.assert_close(run(target, 3, start=3), run(source, 3, start=3))
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+@pytest.mark.parametrize("buffer", [None, torch.eye(3, 128).to_sparse(1)], ids=["none", "sparse"])
+def test_torchs_sgd_may_save_no_buffer_or_a_sparse_one(buffer, state_dtype):
+    source = torch.optim.SGD([torch.zeros(3, 128)], lr=1.0, momentum=0.5, dampening=0.5)
+    checkpoint = {**source.state_dict(), "state": {0: {"momentum_buffer": buffer}}}
+    (weight,) = run(resumed(source, optim.SGD, checkpoint, state_dtype=state_dtype), 1)
+    expected = weight.grad if buffer is None else (buffer.to_dense() + weight.grad) / 2
+    torch.testing.assert_close(weight, -expected)
+
+
+@pytest.mark.parametrize("made_by", [optim, torch.optim])
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_adagrad_state_made_on_the_meta_device_starts_afresh(made_by, state_dtype):
+    weight, settings = torch.empty(2, 128, device="meta"), {"initial_accumulator_value": 0.5}
+    optimizer = optim.Adagrad([weight], state_dtype=state_dtype, **settings)
+    checkpoint = torch.optim.Adagrad([weight.clone()], **settings).state_dict()
+    torch.utils.swap_tensors(weight, randn(2, 128))
+    if made_by is torch.optim:
+        optimizer.load_state_dict(checkpoint)
+    torch.testing.assert_close(run(optimizer, 1), run(torch.optim.Adagrad([randn(2, 128)], **settings), 1))
+
+
+def test_optimizers_pickled_at_format_version_1_still_step():
+    """Two took 5 steps from `randn(5)`. The third steps two zeros in backward, at a rate of 0.5."""
+    saved = torch.load(Path(__file__).with_name("pickles_v1.pt"), weights_only=False)
+    twins = {
+        "inside_a_window": optim.NAdam([randn(5)], accumulate=3, max_grad_norm=1.0),
+        "keras": optim.Adam([randn(5)], convention="keras"),
+    }
+    for name, twin in twins.items():
+        torch.testing.assert_close(run(saved[name], 4, start=5), run(twin, 9))
+    (weight,) = parameters(saved["in_backward"])
+    weight.sum().backward()
+    assert weight.tolist() == [-0.5, -0.5]

@@ -254,3 +254,13 @@ def test_complex_weights_are_pairs_of_reals(name):
         optimizer.step()
         results.append(snapshot(optimizer))
     torch.testing.assert_close(*results, check_dtype=False)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_negated_view_as_the_first_gradient_of_a_weight_that_already_has_state(lazy):
+    late, early = torch.zeros(()), torch.zeros(2)
+    optimizer, early.grad = optim.Adagrad([late, early], lr=0.5, lazy=lazy), torch.ones(2)
+    optimizer.step()
+    late.grad = torch.tensor(2j).conj().imag
+    optimizer.step()
+    assert late.item() == 0.5

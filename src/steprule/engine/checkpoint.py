@@ -21,6 +21,8 @@ def restore(
     if len(groups) != len(saved["param_groups"]):
         raise ValueError("loaded state dict has a different number of parameter groups")
     new_groups = [_restore_group(rule, *pair) for pair in zip(groups, saved["param_groups"], strict=True)]
+    if new_groups and new_groups[0]["accumulate"] > 1 and not any(PENDING in group for group in new_groups):
+        new_groups[0][PENDING] = 0
     states: list[dict[str, Any]] = []
     for at, (group, new_group) in enumerate(zip(groups, new_groups, strict=True)):
         check_shared_options(new_groups[0], new_group)
@@ -28,6 +30,8 @@ def restore(
         recipe = rule.recipe(settings)
         for index, (param, key) in enumerate(zip(group["params"], new_group["params"], strict=True)):
             state, name = saved["state"].get(key) or {}, parameter_name(group, at, index)
+            if isinstance(state, Mapping) and all(value is None for value in state.values()):
+                state = {}
             if state:
                 with naming(name):
                     _check_complete(rule, router, recipe.slots, state)
@@ -35,8 +39,11 @@ def restore(
                     settled = Settler(router.host, item.blueprint, param, item.path, copy=True).settle(state, settings)
                     if not settled.get(STEP.key, 0) >= 0:
                         raise ValueError(f"its step count is {float(settled[STEP.key])}")
-                if item.blueprint.hides_step:
-                    del settled[STEP.key]
+                # Where no count is kept, only the lack of a buffer says that the first step is still to come.
+                if item.blueprint.hides_step and not settled.pop(STEP.key):
+                    for array in item.blueprint.state.arrays:
+                        if state.get(array.key) is None:
+                            del settled[array.key]
                 state = {key: deepcopy(value) if value is state.get(key) else value for key, value in settled.items()}
             states.append(dict(state))
     return new_groups, states
@@ -54,8 +61,10 @@ def _restore_group(rule: Rule, live: Mapping[str, Any], saved: Mapping[str, Any]
         raise ValueError(
             f"the checkpoint has the convention {convention!r}, but this optimizer has {live['convention']!r}"
         )
+    # Early versions of torch lacked some of these.
+    optional = {"eps", *(setting for slot in rule.state.values() for setting in (slot.when, slot.initial))}
     for name in ("lr", *rule.own_settings):
-        if name in rule.numbers and name not in saved:
+        if name in rule.numbers and name not in saved and name not in optional:
             raise ValueError(f"the checkpoint has no {name!r}, so it is not from {rule.name}")
     # A checkpoint from torch.optim says nothing about the settings that torch lacks, so ours stay.
     inherited = (
@@ -76,8 +85,7 @@ def _restore_group(rule: Rule, live: Mapping[str, Any], saved: Mapping[str, Any]
     }
     if PENDING in group:
         group[PENDING] = int(group[PENDING])
-    # As in torch, a schedule may have dipped below zero.
-    return complete(rule, {**group, "lr": abs(group["lr"])}) | {"lr": group["lr"], "format_version": FORMAT_VERSION}
+    return complete(rule, group) | {"format_version": FORMAT_VERSION}
 
 
 def _check_complete(rule: Rule, router: Router, slots: tuple[str, ...], state: Mapping[str, Any]) -> None:
@@ -97,7 +105,7 @@ def _check_complete(rule: Rule, router: Router, slots: tuple[str, ...], state: M
 
 def plain(rule: Rule, router: Router, groups: Sequence[Mapping[str, Any]], saved: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of this optimizer's own checkpoint, with state as floats and no remainders or sums."""
-    if int(groups[0].get(PENDING, 0)):
+    if any(int(group.get(PENDING, 0)) for group in groups):
         raise ValueError("plain state cannot hold a window of accumulated gradients: call flush() first")
     stripped = [{**group, "state_dtype": None, "accumulate": 1} for group in saved["param_groups"]]
     live = [{**group, "state_dtype": None} for group in groups]

@@ -1,7 +1,6 @@
 """The order of a step: check, accumulate, measure the norm, update."""
 
 import math
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from steprule.engine.items import Router
 from steprule.engine.options import PENDING
 from steprule.engine.plan import Plan
 from steprule.engine.survey import Groups, State, Survey
+from steprule.kernels.threads import step_lock
 from steprule.rules import Rule
 
 
@@ -37,7 +37,8 @@ class Engine:
         self.grad_norm: Any = None
         self.overflows: Any = 0
         self.bad_norms: Any = 0
-        self._lock, self._warned = threading.RLock(), False
+        self._lock, self._warned = step_lock(), False
+        self._first_group: dict[str, Any] = {}
 
     def step(
         self,
@@ -58,6 +59,7 @@ class Engine:
         if not groups:
             return False
         with self._lock:
+            self.follow_first_group(groups)
             self.table.refresh(groups)
             if overflow is True:
                 self.overflows = self.overflows + 1
@@ -73,10 +75,35 @@ class Engine:
                     batch.run(batch.blueprint.update, self.table, (1 / loss_scale, 1.0, 1.0))
                     return True
                 with uninterrupted():
-                    return self._step_in_stages(plan, groups[0], params, grads, state, 1 / loss_scale, overflow, flush)
+                    go = self._step_in_stages(plan, groups[0], params, grads, state, 1 / loss_scale, overflow, flush)
+                    if go is not False:
+                        self._store_edited_state(plan, grads, state)
+                    return go
             finally:
                 plan.release()
                 self.survey.created.clear()
+
+    def follow_first_group(self, groups: Groups) -> None:
+        """The count of the open window moves to whichever group now comes first."""
+        former = self._first_group
+        if not groups or groups[0] is former:
+            return
+        holders = [group for group in groups if PENDING in group]
+        was_removed = not holders and groups[0].get("accumulate") != 1
+        if PENDING in former and (was_removed or any(group is former for group in holders)):
+            holders = [former]
+        if holders:
+            groups[0][PENDING] = holders[0].pop(PENDING)
+        self._first_group = groups[0]
+        self.table.reset(len(groups))
+
+    def _store_edited_state(self, plan: Plan, grads: list[Any], state: State) -> None:
+        for copy in plan.working_copies:
+            copy.write_back()
+        for item in plan.expanded:
+            if item.blueprint.accumulates or grads[item.position - self.survey.first_place[0]] is not None:
+                self.plan = None
+                self.survey.compact(item, state)
 
     def _bind(
         self,
@@ -90,6 +117,10 @@ class Engine:
         if plan and (plan.version is not self.table.version or plan.sizes != sizes):
             plan = None
         if not (plan and plan.bind(groups, params, grads, state)):
+            if groups[0]["accumulate"] == 1 and groups[0].get(PENDING):
+                raise ValueError(
+                    "accumulate=1 would drop the batches of the open window: call flush() before you set it"
+                )
             trusted = plan.still_true(groups, params, grads, state) if plan else {}
             plan = Plan(self.survey, self.survey.items(groups, members, grads, state, trusted), sizes, params, state)
             if groups[0]["accumulate"] == 1:
@@ -149,7 +180,7 @@ class Engine:
             for batch in plan.batches
         ]
         total = self.host.add_up(totals)
-        norm = (total if plan.on_device else float(total)) ** 0.5 * scale
+        norm = (total if plan.on_device else float(total)) ** 0.5
         if self.grad_norm is None or due is True:
             self.grad_norm = norm
         else:

@@ -35,9 +35,10 @@ class GroupTable:
         watched = (*rule.defaults(defaults["convention"]), *OPTIONS, "convention", "differentiable")
         self._names = tuple(name for name in watched if name != "lr" and name in defaults)
         self._get_row = itemgetter(*self._names)
-        self._resize(0)
+        self.reset(0)
 
-    def _resize(self, count: int) -> None:
+    def reset(self, count: int) -> None:
+        """Forgets all that was read."""
         self.table = np.zeros((count, len(self._columns)))
         self._address = self.table.ctypes.data
         self.on_device: dict[tuple[int, int], Any] = {}
@@ -67,28 +68,36 @@ class GroupTable:
                 group.update({**self._defaults, **group})
             return self.refresh(groups)
         if len(rows) != len(self._rows):
-            self._resize(len(rows))
-        if self._rows != rows:
-            changed = [at for at, row in enumerate(rows) if self._rows[at] != row]
-            for at in changed:
-                self._read_row(at, rows[at], groups)
+            self.reset(len(rows))
+        for at in self._changed(rows):
+            self._read_row(at, rows[at], groups)
         if self._rates != rates:
             self._read_rates(rates)
+
+    def _changed(self, rows: list[tuple[Any, ...]]) -> Sequence[int]:
+        try:
+            return () if self._rows == rows else [at for at, row in enumerate(rows) if self._rows[at] != row]
+        except ValueError:
+            # An array has taken a tuple's place, and compares element by element.
+            return range(len(rows))
 
     def _read_rates(self, rates: list[Any]) -> None:
         if not self.on_device and set(map(type, rates)) == {float} and math.isfinite(sum(rates)):
             self.table[:, 0] = self._rates = rates
             return
+        # If one is refused, those written before it must be read again.
+        self._rates = [_REREAD] * len(rates)
         for at, rate in enumerate(rates):
             if not self._host.is_on_device(rate):
                 rate = rate.item() if math.prod(getattr(rate, "shape", (0,))) == 1 else rate
-                # As in torch, a schedule may dip below zero.
-                check_setting("lr", abs(rate) if hasattr(rate, "__abs__") else rate)
+                check_setting("lr", rate)
             self._write(at, "lr", rate)
         self._rates = list(map(_remembered, rates))
 
     def _read_row(self, at: int, row: tuple[Any, ...], groups: Sequence[dict[str, Any]]) -> None:
         numbers, before = self._rule.numbers, self._rows[at]
+        # If a setting is refused, those written before it must be read again.
+        self._rows[at] = ()
         changes = [(name, new, old) for name, new, old in zip(self._names, row, before, strict=False) if new is not old]
         # Whether a number is zero may decide which buffers exist.
         if before and all(name in numbers and _is_nonzero(new) and _is_nonzero(old) for name, new, old in changes):

@@ -135,6 +135,14 @@ class Host(ABC):
     def is_strided(self, array: Any) -> bool:
         return True
 
+    def is_shared(self, value: Any) -> bool:
+        """Whether it is an array that other processes may see."""
+        return False
+
+    def usable_state(self, state: Mapping[str, Any], weight: Any) -> Mapping[str, Any]:
+        """`state` with sparse arrays made dense, and without arrays that hold no values."""
+        return state
+
     def is_sparse(self, grad: Any) -> bool:
         return False
 

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from steprule.engine.host import Geometry, Host, Path, Sharding
+from steprule.engine.sharing import WorkingCopy
 from steprule.engine.state import FLOATS, rows_are_whole_blocks
 from steprule.kernels.program import Blueprint, precision_for
 from steprule.rules import Recipe
@@ -60,6 +61,9 @@ class Item:
     alone: bool = False
     state: MutableMapping[str, Any] = field(default_factory=dict)
     grad: Any = None
+    working_copies: list[WorkingCopy] = field(default_factory=list)
+    # Set while values that the user wrote over 8-bit state wait for their step, which takes them as floats.
+    compact_blueprint: Blueprint | None = None
 
     @property
     def span(self) -> int:
@@ -87,6 +91,9 @@ class Router:
     def __init__(self, host: Host) -> None:
         self.host = host
         self._blueprints: dict[Blueprint, Blueprint] = {}
+
+    def interned(self, blueprint: Blueprint) -> Blueprint:
+        return self._blueprints.setdefault(blueprint, blueprint)
 
     def item(
         self,
@@ -120,7 +127,7 @@ class Router:
         blueprint = Blueprint(
             recipe, dtype, habit.dtype or dtype, state_dtype, wanted == "int8", settings["accumulate"] > 1, view_axes
         )
-        blueprint = self._blueprints.setdefault(blueprint, blueprint)
+        blueprint = self.interned(blueprint)
         position, group, name = place
         return Item(
             position, group, param, name, geometry, weight.device, sharding, blueprint, path, reason, habit.feed

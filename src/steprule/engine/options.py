@@ -1,7 +1,10 @@
 """The settings that belong to the engine, not to a rule, and how a group's settings are completed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
+from operator import is_
 from typing import Any
+
+import numpy as np
 
 from steprule.rules import Rule
 from steprule.rules.settings import check_setting
@@ -18,18 +21,53 @@ SHARED_OPTIONS = ("max_grad_norm", "accumulate")
 def complete(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     """A group's settings: those given, and the convention's defaults for the rest."""
     settings = {**rule.defaults(given["convention"]), **OPTIONS, "format_version": FORMAT_VERSION, **given}
-    settings["state_dtype"] = state_dtype_name(settings["state_dtype"])
+    settings = plain_settings(rule, settings)
     rule.check_values(rule.settings(settings["convention"], settings))
     check_options(settings)
     return settings
 
 
+def plain_settings(rule: Rule, group: Mapping[str, Any], arrays_too: bool = False) -> dict[str, Any]:
+    """A copy with Python's own types in place of NumPy's and a config library's, which no safe loader reads.
+
+    An array stays unless `arrays_too`, because its owner may change it in place.
+    """
+    settings = {name: value if name == "params" else _plain(value, arrays_too) for name, value in group.items()}
+    for name, length in rule.numbers.items():
+        if length and isinstance(settings.get(name), list) and not isinstance(group[name], list):
+            settings[name] = tuple(settings[name])
+    if "state_dtype" in settings:
+        settings["state_dtype"] = state_dtype_name(settings["state_dtype"])
+    return settings
+
+
+def _plain(value: Any, arrays_too: bool) -> Any:
+    if isinstance(value, np.generic) or (arrays_too and isinstance(value, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, float):
+        return float(value)
+    if type(value) in (list, tuple):
+        parts = type(value)(_plain(part, arrays_too) for part in value)
+        return value if all(map(is_, parts, value)) else parts
+    if type(value) is dict:
+        entries = {key: _plain(part, arrays_too) for key, part in value.items()}
+        return value if all(map(is_, entries.values(), value.values())) else entries
+    if isinstance(value, Mapping) and not isinstance(value, dict):
+        return _plain(dict(value), arrays_too)
+    if isinstance(value, MutableSequence) and not isinstance(value, list):
+        return _plain(list(value), arrays_too)
+    return value
+
+
 def constructor_defaults(rule: Rule, given: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """`flags` are the front end's own arguments, with their defaults."""
-    known = {*rule.settings(given["convention"], {}), *OPTIONS, *flags}
+    known = {*rule.settings(given["convention"], {}), *OPTIONS, *flags, "format_version"}
     for name in given.keys() - known:
         raise TypeError(f"{rule.name} got an unexpected keyword argument {name!r}")
     defaults = complete(rule, {**flags, **given})
+    # As in torch, only the constructor refuses this: a group or a schedule may go below zero.
+    if defaults["lr"] < 0:
+        raise ValueError(f"Invalid learning rate: {defaults['lr']}")
     if rule.check:
         rule.check(rule.settings(defaults["convention"], defaults))
     return defaults
@@ -52,6 +90,7 @@ def new_group(
     settings = complete(rule, {**inherited, **group})
     if others:
         check_shared_options(others[0], settings)
+        settings.pop(PENDING, None)
     elif settings["accumulate"] > 1:
         # A distributed checkpoint loads only the keys that are already there.
         settings.setdefault(PENDING, 0)

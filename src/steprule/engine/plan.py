@@ -1,5 +1,7 @@
 """Which kernel steps which parameter. A plan is made once, and checked against the live objects before every step."""
 
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from steprule.engine.array_batch import ArrayBatch
 from steprule.engine.fused_batch import FusedBatch
 from steprule.engine.items import Feed, Item, fit_gradient, naming
 from steprule.engine.probe import DTYPE_BITS, NEVER, STALE, UNMOVED, UNUSABLE
+from steprule.engine.state import plain_keys
 from steprule.engine.survey import Groups, State, Survey, overlapping
 
 
@@ -21,6 +24,10 @@ class Plan:
         self._in_python = [item for item in items if item.path == "array" or item.feed in (Feed.FITTED, Feed.ROWS)]
         self._fitted = [item for item in self._in_python if item.path != "array"]
         self._unwrapped = [item for item in items if item.path != "array" and item.feed is Feed.UNWRAPPED]
+        self._coded_states = [item.state for item in items if item.blueprint.state_dtype == "int8"]
+        self._free_keys = plain_keys(items[0].blueprint.recipe.rule) if self._coded_states else []
+        self.working_copies = [copy for item in items for copy in item.working_copies]
+        self.expanded = [item for item in items if item.compact_blueprint]
         # Temporary gradients must outlive the kernel that reads them.
         self._held: list[Any] = []
         self._make_batches(len(params))
@@ -45,7 +52,8 @@ class Plan:
         self._lazy = [batch for batch in self._fused if batch.items[0].feed is Feed.ROWS]
         self._wrapped = any(self.host.local(item.param) is not item.param for item in self.items)
         self.on_device = any(item.path == "gpu" for item in self.items)
-        self.is_one_call = len(self.batches) == len(self._fused) == 1 and not self.on_device
+        needs_python = self.on_device or self.working_copies or self.expanded
+        self.is_one_call = len(self.batches) == len(self._fused) == 1 and not needs_python
 
     def _kept_arrays(self) -> list[Any]:
         arrays: list[Any] = []
@@ -75,6 +83,13 @@ class Plan:
     def bind(self, groups: Groups, params: list[Any], grads: list[Any], state: State) -> bool:
         """Points the batches at today's memory, or says that this plan no longer describes it."""
         count = len(params)
+        for key in self._free_keys:
+            if any(map(contains, self._coded_states, repeat(key))):
+                return False
+        for copy in self.working_copies:
+            if not copy.is_current():
+                return False
+            copy.read()
         try:
             arrays = self._held = grads + self._kept_arrays()
         except KeyError:

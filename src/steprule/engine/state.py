@@ -20,7 +20,10 @@ FLOATS = ("float64", "float32", "bfloat16", "float16")
 
 
 def stored_dtypes(host: Host, rule: Rule, state: Mapping[str, Any]) -> dict[str, str]:
-    """How each slot that is present is held, by name. Scalar slots are left out."""
+    """How each slot that is present is held, by name. Scalar slots are left out.
+
+    Whatever stands under a slot's own key was put there after any 8-bit codes, and so replaces them.
+    """
     dtypes = {}
     for name, slot in rule.state.items():
         value = state.get(slot.key)
@@ -28,9 +31,14 @@ def stored_dtypes(host: Host, rule: Rule, state: Mapping[str, Any]) -> dict[str,
             dtypes[name] = host.dtype(host.local(value)) if host.is_array(value) else type(value).__name__
             if dtypes[name] not in FLOATS:
                 raise ValueError(f"its state {slot.key!r} must be an array of floats, not {dtypes[name]}")
-        elif f"{slot.key}_codes" in state:
+        elif slot.key not in state and f"{slot.key}_codes" in state:
             dtypes[name] = "int8"
     return dtypes
+
+
+def plain_keys(rule: Rule) -> list[str]:
+    """The keys that 8-bit state leaves free."""
+    return [slot.key for slot in rule.state.values() if slot.kind != "scalar"]
 
 
 def block_shape(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
@@ -57,6 +65,7 @@ class Settler:
 
     def settle(self, old: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
         """All of the new state. Entries that are not ours stay as they are."""
+        old = self.host.usable_state(old, self.weight)
         blueprint, new, self._old = self.blueprint, dict(old), old
         stored = stored_dtypes(self.host, self.rule, old) if old else {}
         if STEP in blueprint.kept:
@@ -71,7 +80,7 @@ class Settler:
                 new[slot.key] = self._counter(slot.key, old.get(slot.key, slot.first_value(settings)))
         if blueprint.accumulates:
             new[GRAD_COUNT.key] = self._counter(GRAD_COUNT.key, old.get(GRAD_COUNT.key, 0))
-            arrays |= self._fit_or_fill(old, [blueprint.grad_sum])
+            arrays |= self._grad_sum(old, new[GRAD_COUNT.key])
         else:
             new.pop(GRAD_COUNT.key, None)
             new.pop(blueprint.grad_sum.key, None)
@@ -91,19 +100,26 @@ class Settler:
         slots, dtype = self.rule.state, self.blueprint.state_dtype
         names = [n for n in slots if n in stored or (n in self.blueprint.recipe.slots and slots[n].kind != "scalar")]
         first_values = {name: float(slots[name].first_value(settings)) for name in names if name not in stored}
+        if dtype == "int8":
+            for key in plain_keys(self.rule):
+                new.pop(key, None)
         values: Mapping[str, Any] = old
-        if "int8" in stored.values():
-            held = StateFormat(slots, stored)
+        coded = [name for name, slot in slots.items() if f"{slot.key}_codes" in old]
+        if current := [name for name in coded if stored.get(name) == "int8"]:
+            # A quotient is decoded with the codes that it was stored against, even if those have been replaced.
+            needed = [*current, *filter(None, (slots[name].relative_to for name in current))]
+            if not set(needed) <= set(coded):
+                raise ValueError("its 8-bit state is incomplete")
+            held = StateFormat(slots, dict.fromkeys(needed, "int8"))
             local = {array.key: self._read(old, array) for array in held.arrays}
             codes = [local[array.key] for array in held.arrays if array.key.endswith("_codes")]
             in_order = all(self.host.geometry(array).strides == self.geometry.packed for array in codes)
-            if in_order and {*stored.values(), dtype} == {"int8"} and not any(first_values.values()):
+            unedited = current == coded and {*stored.values(), dtype} == {"int8"}
+            if in_order and unedited and not any(first_values.values()):
                 return self._fit_or_fill(old, StateFormat(slots, dict.fromkeys(names, dtype)).arrays)
-            if any(slots[name].relative_to not in (None, *stored) for name in stored):
-                raise ValueError("its 8-bit state is incomplete")
-            values = self._run({self._plain(name): held.read(name) for name in stored}, local, codes[0])
-            for array in held.arrays:
-                del new[array.key]
+            values = {**old, **self._run({self._plain(name): held.read(name) for name in current}, local, codes[0])}
+        for array in StateFormat(slots, dict.fromkeys(coded, "int8")).arrays:
+            new.pop(array.key, None)
         if dtype != "int8":
             arrays = {Array(slots[name].key, dtype): first_values.get(name, 0.0) for name in names}
             return {array: self._fit_or_fill(values, [array], value)[array] for array, value in arrays.items()}
@@ -124,23 +140,36 @@ class Settler:
         encoded = self._run(stores, plain, self.weight)
         return {array: encoded[array.key] for array in blocks.arrays}
 
+    def _grad_sum(self, state: Mapping[str, Any], count: Any) -> dict[Array, Any]:
+        array = self.blueprint.grad_sum
+        value = state.get(array.key)
+        if self.host.is_array(value) and tuple(self.host.local(value).shape) != self.geometry.shape:
+            if count > 0:
+                raise ValueError(f"its state {array.key!r} has another shape: call flush() before you resize a weight")
+            state = {}
+        return self._fit_or_fill(state, [array])
+
     def _remainder(self, state: Mapping[str, Any]) -> dict[Array, Any]:
+        """One that no longer fits restarts at zero, which loses less than the weight's own rounding."""
         wanted = self.blueprint.weight.remainder
         if wanted is None:
             return {}
-        value = state.get(REMAINDER)
-        local = self.host.local(value) if self.host.is_array(value) else None
-        if local is not None and self.host.dtype(local) == "int8" and tuple(local.shape) == (*self.geometry.shape, 2):
+        if not self.host.is_array(state.get(REMAINDER)):
+            return self._fit_or_fill({}, [wanted])
+        local = self.host.local(state[REMAINDER])
+        if self.host.dtype(local) == "int8" and tuple(local.shape) == (*self.geometry.shape, 2):
             # A torch checkpoint holds 16 bits as two bytes.
             joined = self.host.fit(local, self.host.empty(local, "int8", tuple(local.shape)), "int8", copy=True)
-            value = joined.view(self.host.xp.int16)[..., 0]
-            state = {REMAINDER: value}
-        if self.host.is_array(value) and self.host.dtype(self.host.local(value)) != wanted.dtype:
-            other = Array(REMAINDER, "int8" if wanted.dtype == "int16" else "int16")
-            local = self._read(state, other)
-            state = self._run({wanted: widen(other) >> dropped_bits(wanted)}, {REMAINDER: local}, local)
-            return {wanted: self.host.fit(state[REMAINDER], self.weight, wanted.dtype)}
-        return self._fit_or_fill(state, [wanted])
+            local = joined.view(self.host.xp.int16)[..., 0]
+            state = {REMAINDER: local}
+        held = Array(REMAINDER, self.host.dtype(local))
+        if held.dtype not in ("int8", "int16") or tuple(local.shape) != self.geometry.shape:
+            return self._fit_or_fill({}, [wanted])
+        if held == wanted:
+            return self._fit_or_fill(state, [wanted])
+        local = self._read(state, held)
+        converted = self._run({wanted: widen(held) >> dropped_bits(wanted)}, {REMAINDER: local}, local)
+        return {wanted: self.host.fit(converted[REMAINDER], self.weight, wanted.dtype)}
 
     def _plain(self, name: str) -> Array:
         return Array(self.rule.state[name].key, self.blueprint.precision)

@@ -3,14 +3,18 @@
 from collections import ChainMap
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from steprule.engine.groups import GroupTable
 from steprule.engine.items import Feed, Habit, Item, Router, fit_gradient, naming, parameter_name
-from steprule.engine.state import Settler
+from steprule.engine.sharing import WorkingCopy
+from steprule.engine.state import Settler, plain_keys
 from steprule.kernels.program import STEP
+from steprule.storage.weights import REMAINDER
 
 State = MutableMapping[Any, dict[str, Any]]
 Groups = Sequence[dict[str, Any]]
@@ -23,6 +27,8 @@ class Survey:
         self.host, self.router, self.table, self.first_place = router.host, router, table, first_place
         # Only hints: they say what to expect of a gradient that is absent just now.
         self._habits: dict[int, Habit] = {}
+        # By their identity and their weight's dtype, which gives their bits a meaning.
+        self._remainders: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
         self.duplicates: list[int] = []
         self.created: list[Hashable] = []
 
@@ -49,8 +55,12 @@ class Survey:
                     with naming(name):
                         item = self._item(at, group, name, param, grad)
                         if grad is not None or old or not item.blueprint.kept:
-                            settled.append((item, self._settle(item, old or {})))
-                            items.append(item)
+                            self._expand_if_edited(item, old or {})
+                            new = self._settle(item, old or {})
+                            # With no count in the state, a new buffer would pass for one that has had its first step.
+                            if grad is not None or not item.blueprint.hides_step or new[STEP.key]:
+                                settled.append((item, new))
+                                items.append(item)
                 except ValueError:
                     # As in torch, nothing is asked of a parameter until it has a gradient.
                     if grad is not None:
@@ -72,12 +82,33 @@ class Survey:
         settings = self.table.settings[group]
         if grad is not None:
             self._habits[at] = self._habit(param, grad, settings["lazy"])
+        habit = self._habits.get(at, Habit())
+        if habit.feed is Feed.AS_GIVEN and self.host.hides_sign(param):
+            habit = Habit(habit.dtype, Feed.FITTED if settings["lazy"] else Feed.UNWRAPPED)
         place = (at + self.first_place[0], group, name)
-        item = self.router.item(place, param, self.table.recipes[group], settings, self._habits.get(at, Habit()))
+        item = self.router.item(place, param, self.table.recipes[group], settings, habit)
         self.host.check_memory(self.host.local(param), written=True)
         return item
 
+    def _expand_if_edited(self, item: Item, old: Mapping[str, Any]) -> None:
+        """8 bits cannot hold every edit, such as a first moment over a second moment of zero."""
+        blueprint = item.blueprint
+        edited = [key for key in plain_keys(blueprint.recipe.rule) if key in old]
+        if blueprint.state_dtype == "int8" and edited:
+            if any(self.host.is_shared(old[key]) for key in edited):
+                raise ValueError("its state is in shared memory, and would leave it to become 8-bit state")
+            item.compact_blueprint = blueprint
+            item.blueprint = self.router.interned(replace(blueprint, state_dtype=blueprint.precision))
+
+    def compact(self, item: Item, state: State) -> None:
+        """Turns edited state back into 8 bits. The item's plan is then out of date."""
+        item.blueprint = item.compact_blueprint or item.blueprint
+        self._install(item, self._settle(item, state[self.host.state_key(item.position, item.param)]), state)
+
     def _settle(self, item: Item, old: Mapping[str, Any]) -> dict[str, Any]:
+        other_dtype = "float16" if item.blueprint.weight_dtype == "bfloat16" else "bfloat16"
+        if (id(old.get(REMAINDER)), other_dtype) in self._remainders:
+            old = {**old, REMAINDER: None}
         return Settler(self.host, item.blueprint, item.param, item.path).settle(old, self.table.settings[item.group])
 
     def _habit(self, param: Any, grad: Any, lazy_group: bool) -> Habit:
@@ -85,7 +116,7 @@ class Survey:
         if lazy_group and host.is_sparse(grad):
             return Habit(host.dtype(fit_gradient(host, param, grad, lazy=True)[1]), Feed.ROWS)
         fitted = fit_gradient(host, param, grad, lazy=False)
-        if fitted is grad and not host.hides_sign(param):
+        if fitted is grad:
             return Habit(host.dtype(fitted), Feed.AS_GIVEN)
         local = host.gradient(param, grad)
         in_place = not lazy_group and host.is_plain(local) and host.address(local) == host.address(fitted)
@@ -103,8 +134,15 @@ class Survey:
     def _install(self, item: Item, new: dict[str, Any], state: State) -> None:
         key = self.host.state_key(item.position, item.param)
         private = {STEP.key: new.pop(STEP.key)} if item.blueprint.hides_step and item.path != "gpu" else {}
+        if REMAINDER in new:
+            self._remainders[id(new[REMAINDER]), item.blueprint.weight_dtype] = new[REMAINDER]
+        old = state.get(key) or {}
+        for name in (STEP.key, *(slot.key for slot in item.blueprint.recipe.rule.state.values())):
+            if name in new and new[name] is not old.get(name) and self.host.is_shared(old.get(name)):
+                private[name], new[name] = new[name], old[name]
+                item.working_copies.append(WorkingCopy(self.host, old, name, private[name]))
         if new or key in state:
-            if not state.get(key):
+            if all(value is None for value in old.values()):
                 self.created.append(key)
             item.state = state.setdefault(key, {})
             item.state.update(new)

@@ -137,7 +137,8 @@ class Blueprint:
 
     @cached_property
     def sum_of_squares(self) -> Program:
-        return Program(self, self._active, {}, total=self._gradient * self._gradient)
+        unscaled = SCALE * self._gradient
+        return Program(self, self._active, {}, total=unscaled * unscaled)
 
     @cached_property
     def accumulate(self) -> Program:

@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -29,9 +30,36 @@ class _Pool:
 
 _pool = _Pool()
 _WHOLE_POOL = nullcontext()
-if hasattr(os, "register_at_fork"):
+_step_locks: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
+_forking = threading.local()
+
+
+def step_lock() -> threading.RLock:
+    """A lock that a fork waits for, so that the child inherits neither a held lock nor half a step."""
+    lock = threading.RLock()
+    _step_locks[id(lock)] = lock
+    return lock
+
+
+def _before_fork() -> None:
+    _forking.held = ExitStack()
+    for reference in _step_locks.valuerefs():
+        if lock := reference():
+            _forking.held.enter_context(lock)
+
+
+def _after_fork() -> None:
+    _forking.held.close()
+
+
+def _after_fork_in_child() -> None:
+    _after_fork()
     # OpenMP's threads do not survive a fork.
-    os.register_at_fork(after_in_child=lambda: setattr(_pool, "serial_until", float("inf")))
+    _pool.serial_until = float("inf")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
 
 
 @cache

@@ -4,12 +4,16 @@ import json
 import os
 import tempfile
 import zipfile
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from steprule.numpy.host import BFLOAT16_BITS
+
+# Where a zip file keeps its number of entries, from its end, and the most that this field can say.
+_COUNT_OFFSET, _LARGEST_COUNT = -12, 0xFFFF
 
 
 def write(path: str | os.PathLike[str], checkpoint: dict[str, Any]) -> None:
@@ -25,12 +29,25 @@ def write(path: str | os.PathLike[str], checkpoint: dict[str, Any]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            state: dict[int, dict[str, Any]] = {}
-            for name in archive.keys() - {"param_groups"}:
-                position, key = name.split("/", 1)
-                state.setdefault(int(position), {})[key] = archive[name]
-            return {"state": state, "param_groups": json.loads(archive["param_groups"].item())}
-    except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
-        raise ValueError(f"{path} is damaged, or is not a steprule.numpy checkpoint: {error}") from error
+    with open(path, "rb") as file:
+        try:
+            return _read_open(file)
+        # Which of these zipfile raises depends on the field that is damaged.
+        except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, OSError, RuntimeError) as error:
+            raise ValueError(f"{path} is damaged, or is not a steprule.numpy checkpoint: {error}") from error
+
+
+def _read_open(file: BinaryIO) -> dict[str, Any]:
+    with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        # zipfile reads a damaged directory as a shorter one, without comparing it with the count that ends the file.
+        file.seek(_COUNT_OFFSET, os.SEEK_END)
+        if int.from_bytes(file.read(2), "little") != min(len(set(archive)), _LARGEST_COUNT):
+            raise ValueError("its directory is incomplete")
+        # NumPy checks an entry's checksum only if the entry's header makes it read to the end.
+        if entry := archive.zip.testzip():
+            raise ValueError(f"the entry {entry} fails its checksum")
+        state: dict[int, dict[str, Any]] = {}
+        for name in archive.keys() - {"param_groups"}:
+            position, key = name.split("/", 1)
+            state.setdefault(int(position), {})[key] = archive[name]
+        return {"state": state, "param_groups": json.loads(archive["param_groups"].item())}

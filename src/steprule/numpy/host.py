@@ -62,6 +62,13 @@ class NumpyHost(Host):
     def is_plain(self, local: Any) -> bool:
         return type(local) is np.ndarray
 
+    def is_shared(self, value: Any) -> bool:
+        if not (isinstance(value, np.ndarray) and value.flags.writeable):
+            return False
+        while isinstance(value, np.ndarray):
+            value = value.base
+        return value is not None
+
     def memory_fault(self, local: Any, written: bool) -> str | None:
         return "it is read-only" if written and not local.flags.writeable else None
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from itertools import chain, count
+from operator import is_
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,13 +13,15 @@ from steprule.engine import checkpoint, report
 from steprule.engine.engine import Engine
 from steprule.engine.interrupts import uninterrupted
 from steprule.engine.items import naming, parameter_name
-from steprule.engine.options import constructor_defaults, new_group
+from steprule.engine.options import constructor_defaults, new_group, plain_settings
 from steprule.engine.state import FLOATS
 from steprule.numpy import archive
+from steprule.numpy.aliasing import WeightMemory
 from steprule.numpy.host import NumpyHost
 from steprule.rules import Rule
 
 _TORCH_MODES = ("foreach", "fused", "capturable")
+_REBUILT = ("_last_groups", "_last_params", "_last_state", "_memory")
 
 
 class Optimizer:
@@ -32,14 +35,19 @@ class Optimizer:
     def _configure(self, params: Any, given: dict[str, Any]) -> None:
         if given.pop("differentiable", False) | given.pop("step_in_backward", False):
             raise ValueError("differentiable and step_in_backward need autograd, which NumPy does not have")
+        if given.pop("norm_group", None) is not None:
+            raise ValueError("norm_group is a process group of torch.distributed, so it needs steprule.torch")
         if isinstance(params, np.ndarray):
             raise TypeError("params must be a list or dict of arrays, not one array")
         self._given = {name: value for name, value in given.items() if name not in _TORCH_MODES}
         self.defaults = constructor_defaults(self.rule, _at_start(self._given), {})
+        if callable(given.get("lr")):
+            self.defaults["lr"] = given["lr"]
         self.param_groups: list[dict[str, Any]] = []
         self.state: dict[int, dict[str, Any]] = {}
         self._schedules: dict[int, Any] = {}
-        self._engine = Engine(self.rule, NumpyHost(), self.defaults)
+        self._engine = Engine(self.rule, NumpyHost(), _at_start(self.defaults))
+        self._note_order([])
         params = params if isinstance(params, Mapping) else list(params)
         if not params:
             raise ValueError("optimizer got an empty parameter list")
@@ -47,7 +55,8 @@ class Optimizer:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        group = new_group(self.rule, _at_start(param_group), self.defaults, self._given, self.param_groups)
+        self._follow_order()
+        group = new_group(self.rule, _at_start(param_group), _at_start(self.defaults), self._given, self.param_groups)
         params, index, host = group["params"], len(self.param_groups), self._engine.host
         if isinstance(params, Mapping):
             group["param_names"], params = list(params), params.values()
@@ -65,6 +74,33 @@ class Optimizer:
         if callable(rate := param_group.get("lr", self._given.get("lr"))):
             self._schedules[index] = rate
         self.param_groups.append(group)
+        self._note_order(self._all_params())
+
+    def _all_params(self) -> list[Any]:
+        return list(chain.from_iterable([group["params"] for group in self.param_groups]))
+
+    def _note_order(self, params: list[Any]) -> None:
+        self._last_groups, self._last_params, self._last_state = list(self.param_groups), params, dict(self.state)
+        self._memory: WeightMemory | None = None
+        self._engine.follow_first_group(self.param_groups)
+
+    def _follow_order(self) -> list[Any]:
+        """State and schedules are kept by position, so they move with arrays and groups. Gives all the parameters."""
+        groups, params = self.param_groups, self._all_params()
+        if _are_same(params, self._last_params) and _are_same(groups, self._last_groups):
+            return params
+        moves = _moves(self._last_groups, groups)
+        self._schedules = {moves[at]: schedule for at, schedule in self._schedules.items() if at in moves}
+        if groups and any(groups[0] is group for group in self._last_groups):
+            groups[0]["updates"] = self._last_groups[0]["updates"]
+        # A user who has rearranged the state has moved it already.
+        state, last = self.state, self._last_state
+        if state.keys() == last.keys() and all(state[at] is last[at] for at in last):
+            moves = _moves(self._last_params, params)
+            state.clear()
+            state.update({moves[at]: last[at] for at in last if at in moves})
+        self._note_order(params)
+        return params
 
     def _identities(self) -> set[int]:
         return {id(param) for group in self.param_groups for param in group["params"]}
@@ -93,18 +129,20 @@ class Optimizer:
     def _run(self, grads: list[Any], flush: bool = False) -> None:
         groups = self.param_groups
         members = [group["params"] for group in groups]
-        params = list(chain.from_iterable(members))
+        params = self._follow_order()
         if len(grads) != len(params):
             raise ValueError(f"got {len(grads)} gradients for {len(params)} parameters")
-        # The gradient of x·y is y itself, which this step may change before it is read.
-        if not (weights := set(map(id, params))).isdisjoint(map(id, grads)):
-            grads = [grad.copy() if id(grad) in weights else grad for grad in grads]
-        updates = groups[0]["updates"]
+        if self._memory is None:
+            self._memory = WeightMemory(params)
+        grads = self._memory.separated(grads)
+        updates, plan = groups[0]["updates"], self._engine.plan
         for index, schedule in self._schedules.items():
             groups[index]["lr"] = float(schedule(updates))
         # A schedule depends on this count, so Ctrl-C must not come between it and the step.
         with np.errstate(all="ignore"), uninterrupted() if self._schedules else nullcontext():
             groups[0]["updates"] = updates + self._engine.step(groups, members, params, grads, self.state, flush=flush)
+        if plan is None or self._engine.plan is not plan:
+            self._last_state = dict(self.state)
 
     @property
     def grad_norm(self) -> float | None:
@@ -118,12 +156,16 @@ class Optimizer:
 
     def explain(self) -> str:
         """For each group: the rule, the convention, the path taken and why, and the bytes of state."""
+        self._follow_order()
         return report.explain(self._engine, self.param_groups, self.state)
 
     def state_dict(self) -> dict[str, Any]:
         """Laid out as in torch. It refers to the live arrays."""
+        self._follow_order()
         positions = count()
-        groups = [{**group, "params": [next(positions) for _ in group["params"]]} for group in self.param_groups]
+        groups = [plain_settings(self.rule, group, arrays_too=True) for group in self.param_groups]
+        for group in groups:
+            group["params"] = [next(positions) for _ in group["params"]]
         return {"state": dict(self.state), "param_groups": groups}
 
     @np.errstate(all="ignore")
@@ -134,6 +176,7 @@ class Optimizer:
     @np.errstate(all="ignore")
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Checks all of it first, then takes a copy."""
+        params = self._follow_order()
         groups, states = checkpoint.restore(self.rule, self._engine.router, self.param_groups, state_dict)
         for index, (live, group) in enumerate(zip(self.param_groups, groups, strict=True)):
             if group.pop("param_names", None) not in (None, names := live.get("param_names")) and names:
@@ -143,6 +186,7 @@ class Optimizer:
             group |= {name: live[name] for name in ("params", "param_names") if name in live}
             group.setdefault("updates", 0)
         self.param_groups, self.state = groups, {position: state for position, state in enumerate(states) if state}
+        self._note_order(params)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the optimizer's state and settings, but not the weights or a schedule, to one .npz file."""
@@ -152,11 +196,25 @@ class Optimizer:
         self.load_state_dict(archive.read(path))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": self._engine.bad_norms}
+        self._follow_order()
+        kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return {**kept, "_engine": self._engine.bad_norms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _engine=Engine(self.rule, NumpyHost(), state["defaults"]))
+        vars(self).update(state, _engine=Engine(self.rule, NumpyHost(), _at_start(state["defaults"])))
         self._engine.bad_norms = state["_engine"]
+        self._note_order(self._all_params())
+
+
+def _are_same(new: list[Any], old: list[Any]) -> bool:
+    return len(new) == len(old) and all(map(is_, new, old))
+
+
+def _moves(old: list[Any], new: list[Any]) -> dict[int, int]:
+    """The new index for each old one that has one. A newcomer takes over from the one whose place it took."""
+    places, known = {id(each): at for at, each in enumerate(new)}, set(map(id, old))
+    replaced = {at: at for at, each in enumerate(new) if id(each) not in known}
+    return replaced | {at: places[id(each)] for at, each in enumerate(old) if id(each) in places}
 
 
 def _at_start(settings: Mapping[str, Any]) -> dict[str, Any]:

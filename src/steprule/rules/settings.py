@@ -27,7 +27,7 @@ _RANGES = {
     "alpha": (0.0, 1.0),
     "max_grad_value": (_SMALLEST, math.inf),
     "max_grad_norm": (_SMALLEST, math.inf),
-    **dict.fromkeys(("lr", "eps", "eps_root", "weight_decay", "momentum", "momentum_decay"), _NOT_NEGATIVE),
+    **dict.fromkeys(("eps", "eps_root", "weight_decay", "momentum", "momentum_decay"), _NOT_NEGATIVE),
     **dict.fromkeys(("lr_decay", "initial_accumulator_value"), _NOT_NEGATIVE),
 }
 _MAY_BE_OFF = ("max_grad_value", "max_grad_norm")

@@ -1,13 +1,18 @@
 """Steps each parameter as its gradient arrives, so that the gradients never all exist at once."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from steprule.engine.engine import Engine
+from steprule.engine.items import parameter_name
+
+# A parameter's position in the optimizer, its group, and its index there.
+Place = tuple[int, int, int]
 
 _CONFLICTS = {
     "max_grad_norm": (None, "a global norm needs every gradient before the first update"),
@@ -24,42 +29,93 @@ def check_backward_settings(group: Mapping[str, Any]) -> None:
         raise ValueError("step_in_backward cannot run on several processes: gradients arrive before they are averaged")
 
 
-def hook_group(optimizer: Any, group_index: int) -> None:
-    """A parameter that is frozen now gets its hook too, and the hooks go when the optimizer does."""
-    groups = optimizer.param_groups
-    first = sum(len(group["params"]) for group in groups[:group_index])
-    seen = set()
-    for index, param in enumerate(groups[group_index]["params"]):
-        if param not in seen and (param.is_floating_point() or param.is_complex()):
-            seen.add(param)
-            shared = optimizer._engine
-            engine = Engine(
-                shared.rule, shared.host, optimizer.defaults, (first + index, group_index, index), shared.router
-            )
-            trainable = param.requires_grad
-            hook = _newest[id(param)] = _Hook(optimizer, group_index, engine)
-            handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
-            param.requires_grad_(trainable)
-            weakref.finalize(optimizer, handle.remove)
+# The hook that steps each parameter, by its identity. An optimizer that has been replaced may live on for long.
+_active: "weakref.WeakValueDictionary[int, _Hook]" = weakref.WeakValueDictionary()
 
 
-# Each hooked parameter's newest hook. An optimizer that has been replaced may live on until it is collected.
-_newest: "weakref.WeakValueDictionary[int, _Hook]" = weakref.WeakValueDictionary()
+def take_over(params: Iterable[torch.Tensor]) -> None:
+    """Stops any older optimizer from stepping these in backward."""
+    for param in params:
+        if hook := _active.pop(id(param), None):
+            hook.remove()
+
+
+class BackwardHooks:
+    """One optimizer's hooks. They go when it does."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._hooks: dict[torch.Tensor, _Hook] = {}
+
+    def follow(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        """Hooks new parameters, even frozen ones, and lets go of those that have left the groups."""
+        places = _places(groups)
+        for param in self._hooks.keys() - places.keys():
+            self._hooks.pop(param).remove()
+        for param, place in places.items():
+            if param in self._hooks:
+                self._hooks[param].move_to(place)
+            elif param.is_floating_point() or param.is_complex():
+                take_over([param])
+                self._hooks[param] = _active[id(param)] = _Hook(self._optimizer, param, place)
+
+    def allow_next_gradients(self) -> None:
+        for hook in self._hooks.values():
+            hook.has_stepped = False
+
+
+def _places(groups: Sequence[Mapping[str, Any]]) -> dict[torch.Tensor, Place]:
+    places: dict[torch.Tensor, Place] = {}
+    positions = count()
+    for at, group in enumerate(groups):
+        for index, param in enumerate(group["params"]):
+            places.setdefault(param, (next(positions), at, index))
+    return places
 
 
 class _Hook:
-    def __init__(self, optimizer: Any, group_index: int, engine: Engine) -> None:
-        self.optimizer, self.group_index, self.engine = weakref.ref(optimizer), group_index, engine
+    def __init__(self, optimizer: "weakref.ref[Any]", param: torch.Tensor, place: Place) -> None:
+        self._optimizer, self._place = optimizer, place
+        self._engine: Engine | None = None
+        self.has_stepped = False
+        trainable = param.requires_grad
+        handle = param.requires_grad_().register_post_accumulate_grad_hook(self)
+        param.requires_grad_(trainable)
+        self.remove = weakref.finalize(optimizer(), handle.remove)
+
+    def move_to(self, place: Place) -> None:
+        if place != self._place:
+            self._place, self._engine = place, None
+
+    def _find_group(self, groups: Sequence[dict[str, Any]], param: torch.Tensor) -> dict[str, Any] | None:
+        _, at, index = self._place
+        if at >= len(groups) or index >= len(groups[at]["params"]) or groups[at]["params"][index] is not param:
+            place = _places(groups).get(param)
+            if place is None:
+                return None
+            self.move_to(place)
+        return groups[self._place[1]]
 
     def __call__(self, param: torch.Tensor) -> None:
-        optimizer = self.optimizer()
-        if optimizer is None or param.grad is None or _newest.get(id(param)) is not self:
+        optimizer = self._optimizer()
+        if optimizer is None or param.grad is None:
             return
-        group = optimizer.param_groups[self.group_index]
-        check_backward_settings(group)
+        group = self._find_group(optimizer.param_groups, param)
+        if group is None:
+            return
+        if self.has_stepped:
+            param.grad = None
+            raise RuntimeError(
+                f"{parameter_name(group, *self._place[1:])} got a second gradient, but step_in_backward has already "
+                "applied its first: call step() after each backward, or add up the losses and call backward once"
+            )
+        check_backward_settings({**optimizer.defaults, **group})
+        if self._engine is None:
+            shared = optimizer._engine
+            self._engine = Engine(shared.rule, shared.host, optimizer.defaults, self._place, shared.router)
         # The engine checks all the state that it is given, so it gets only this parameter's.
         state = {param: optimizer.state[param]} if param in optimizer.state else {}
         with torch.no_grad():
-            self.engine.step([group], [[param]], [param], [param.grad], state)
+            self._engine.step([group], [[param]], [param], [param.grad], state)
         optimizer.state.update(state)
-        param.grad = None
+        param.grad, self.has_stepped = None, True

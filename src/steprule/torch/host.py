@@ -63,6 +63,7 @@ class TorchHost(Host):
 
     def __init__(self, partition: Any = None) -> None:
         self.partition = partition
+        self.norm_group: shards.Peers | None = None
         self._graph_owners: set[Any] = set()
 
     def probe(self) -> Probe:
@@ -176,6 +177,18 @@ class TorchHost(Host):
     def is_strided(self, array: Any) -> bool:
         return array.layout == torch.strided
 
+    def is_shared(self, value: Any) -> bool:
+        return type(value) in _PLAIN_TYPES and value.is_cpu and self.is_strided(value) and value.is_shared()
+
+    def usable_state(self, state: Mapping[str, Any], weight: Any) -> Mapping[str, Any]:
+        usable = dict(state)
+        for key, value in state.items():
+            if self.is_array(value) and value.is_meta and not weight.is_meta:
+                del usable[key]
+            elif self.is_array(value) and not self.is_strided(value):
+                usable[key] = value.to_dense()
+        return usable
+
     def is_sparse(self, grad: Any) -> bool:
         return isinstance(grad, torch.Tensor) and grad.is_sparse
 
@@ -204,10 +217,10 @@ class TorchHost(Host):
         return isinstance(value, torch.Tensor) and not value.is_cpu
 
     def sharding(self, param: Any) -> Sharding | None:
-        return shards.sharding_of(param) if shards.is_dtensor(param) else None
+        return shards.sharding_of(param, self.norm_group) if shards.is_dtensor(param) else None
 
     def add_up(self, totals: list[tuple[Sharding | None, Any]]) -> Any:
-        return shards.add_over_processes(totals, self.partition)
+        return shards.add_over_processes(totals, self.partition or self.norm_group)
 
     def announce_write(self, params: list[Any]) -> None:
         torch.autograd.graph.increment_version(params)

@@ -1,7 +1,7 @@
 """A torch.optim.Optimizer whose step is run by the engine."""
 
-import sys
 from collections.abc import Callable
+from functools import cached_property
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -9,42 +9,58 @@ import torch
 
 from steprule.engine import checkpoint, report
 from steprule.engine.engine import Engine
-from steprule.engine.options import constructor_defaults, new_group
+from steprule.engine.options import PENDING, constructor_defaults, new_group, plain_settings
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
-from steprule.torch.backward import check_backward_settings, hook_group
+from steprule.torch import replicas
+from steprule.torch.backward import BackwardHooks, check_backward_settings, take_over
 from steprule.torch.dispatch import is_profiling, outside_compiler, with_hooks
 from steprule.torch.host import TorchHost, device_route
-from steprule.torch.shards import enclosing_partition
+from steprule.torch.shards import enclosing_partition, norm_peers
 
 _FLAGS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
 class RuleOptimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
+    _has_accumulated = False
 
     def _configure(self, params: Any, given: dict[str, Any]) -> None:
-        self._in_backward, self._given = given.pop("step_in_backward", False), given
+        self._in_backward, norm_group = bool(given.pop("step_in_backward", False)), given.pop("norm_group", None)
+        self._given = plain_settings(self.rule, given)
         defaults = constructor_defaults(self.rule, given, _FLAGS)
         if defaults["fused"] and defaults["differentiable"]:
             raise RuntimeError("`fused` does not support `differentiable`")
         if defaults["fused"] and defaults["foreach"]:
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
         self._host = TorchHost(enclosing_partition())
+        if norm_group is not None and self._host.partition is not None:
+            raise ValueError("norm_group cannot be used inside ZeroRedundancyOptimizer, which brings its own group")
         self._engine = Engine(self.rule, self._host, defaults)
+        self._backward_hooks = BackwardHooks(self)
         torch.optim.Optimizer.__init__(self, params, defaults)
+        if norm_group is not None:
+            self._host.norm_group = norm_peers(norm_group, self.param_groups)
+        if self.param_groups[0]["accumulate"] > 1:
+            replicas.watch_wrappers()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
+            for name, value in (("norm_group", None), ("step_in_backward", self._in_backward)):
+                if param_group.get(name, value) != value:
+                    raise ValueError(f"{name} is not a setting of one group: pass it to the constructor")
             settings = new_group(self.rule, param_group, self.defaults, self._given, self.param_groups)
             if self._in_backward:
                 check_backward_settings(settings)
+            param_group.pop(PENDING, None)
             param_group.update(settings)
         super().add_param_group(param_group)
         if param_group["capturable"]:
             _keep_rate_on_device(param_group)
         if self._in_backward:
-            hook_group(self, len(self.param_groups) - 1)
+            self._backward_hooks.follow(self.param_groups)
+        else:
+            take_over(param_group["params"])
 
     @with_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -54,6 +70,9 @@ class RuleOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._run(flush=False)
+        if self._in_backward:
+            # A parameter that had no hook has been stepped just now, and its gradient must not be applied again.
+            RuleOptimizer.zero_grad(self)
         return loss
 
     @outside_compiler
@@ -71,6 +90,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         members = [group["params"] for group in groups]
         params = members[0] if len(members) == 1 else list(chain.from_iterable(members))
         grads = [None] * len(params) if flush else [param.grad for param in params]
+        if groups and groups[0].get("accumulate", 1) != 1 and not flush:
+            self._check_replicas(params)
         scale, overflow = (
             self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else (1.0, False)
         )
@@ -78,6 +99,13 @@ class RuleOptimizer(torch.optim.Optimizer):
             self._check_capture(params)
         with torch.set_grad_enabled(self.defaults["differentiable"]):
             self._engine.step(groups, members, params, grads, self.state, scale, overflow, flush)
+
+    def _check_replicas(self, params: list[torch.Tensor]) -> None:
+        # Trainers wrap the model after the optimizer is made.
+        if not self._has_accumulated:
+            self._has_accumulated = True
+            replicas.watch_wrappers()
+        replicas.check_averaged(params)
 
     def _check_capture(self, params: list[torch.Tensor]) -> None:
         """A graph replays only what ran on the device, and would replay the zeroing of new state too."""
@@ -89,10 +117,11 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _scaling(self, params: list[torch.Tensor]) -> tuple[Any, Any]:
         """GradScaler's scale and overflow flag. They stay on the device where a kernel can read them there."""
-        if self._in_backward and hasattr(self, "found_inf"):
-            raise RuntimeError("step_in_backward cannot be used with GradScaler, which finds overflows too late")
         host = self._host
         scale, overflow = host.local(getattr(self, "grad_scale", None)), host.local(getattr(self, "found_inf", 0))
+        if host.norm_group and host.is_array(overflow):
+            # A rank that skipped the step alone would leave the others waiting for its norm.
+            overflow = host.add_up([(None, overflow.clone())]).to(overflow.device)
         device = overflow.device if host.is_array(overflow) else params[0].device if params else torch.device("cpu")
         if device_route(device)[0] != "gpu":
             return 1.0 if scale is None else float(scale), bool(overflow)
@@ -103,13 +132,21 @@ class RuleOptimizer(torch.optim.Optimizer):
             overflow = torch.zeros((), device=device)
         return 1.0 if scale is None else scale.reshape(()).double(), overflow.reshape(()) != 0
 
-    @property
+    @cached_property
     def _step_supports_amp_scaling(self) -> bool:
-        # Lightning refuses to clip for an optimizer that says yes. Told no, it unscales first, which works as well.
-        return "lightning" not in sys._getframe(1).f_globals.get("__name__", "")
+        """Whether GradScaler leaves unscaling to `step`. As in torch, only the constructor's `fused` says so."""
+        # The scaler asks this first, and asks it through any wrapper that forwards attributes.
+        if self._in_backward:
+            raise RuntimeError(
+                "step_in_backward cannot be used with GradScaler or a trainer's clipping, which come after the update"
+            )
+        return bool(self.defaults["fused"])
 
     @outside_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._in_backward:
+            self._backward_hooks.follow(self.param_groups)
+            self._backward_hooks.allow_next_gradients()
         if not set_to_none or is_profiling():
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
@@ -130,7 +167,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were skipped for a norm that was not finite, or for GradScaler's overflow."""
+        """Steps skipped for a norm that was not finite, or with `fused=True` for GradScaler's overflow."""
         return self._engine.skipped_steps()
 
     @torch.no_grad()
@@ -142,7 +179,10 @@ class RuleOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """A 16-bit remainder is shown as pairs of bytes, because neither NCCL nor gloo can gather int16."""
+        self._engine.follow_first_group(self.param_groups)
         saved, host = super().state_dict(), self._host
+        for group in saved.get("param_groups", ()):
+            group.update(plain_settings(self.rule, group, arrays_too=True))
         for key, state in saved.get("state", {}).items():
             if isinstance(state, dict) and getattr(state.get(REMAINDER), "dtype", None) == torch.int16:
                 pairs = host.local(state[REMAINDER]).unsqueeze(-1).view(torch.int8)
@@ -183,6 +223,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         return checkpoint.plain(self.rule, self._engine.router, self.param_groups, self.state_dict())
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._host.norm_group:
+            raise TypeError("an optimizer with norm_group cannot be pickled or copied: save its state_dict()")
+        self._engine.follow_first_group(self.param_groups)
         skips = self._engine.overflows, self._engine.bad_norms
         return {**super().__getstate__(), "_given": self._given, "_in_backward": self._in_backward, "_skips": skips}
 
@@ -190,12 +233,14 @@ class RuleOptimizer(torch.optim.Optimizer):
         super().__setstate__({name: value for name, value in state.items() if name != "_skips"})
         if "_engine" in vars(self):
             self._engine.plan = None
-            return
-        self._host = TorchHost()
-        self._engine = Engine(self.rule, self._host, self.defaults)
-        self._engine.overflows, self._engine.bad_norms = state["_skips"]
-        for index in range(len(self.param_groups) if self._in_backward else 0):
-            hook_group(self, index)
+        else:
+            self._host = TorchHost()
+            self._engine = Engine(self.rule, self._host, self.defaults)
+            self._engine.overflows, self._engine.bad_norms = state["_skips"]
+            self._backward_hooks = BackwardHooks(self)
+        self._engine.follow_first_group(self.param_groups)
+        if self._in_backward:
+            self._backward_hooks.follow(self.param_groups)
 
 
 def _keep_rate_on_device(group: dict[str, Any]) -> None:

@@ -24,9 +24,15 @@ def is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def sharding_of(param: Any) -> Sharding:
+def sharding_of(param: Any, norm_group: Peers | None) -> Sharding:
     _check_placements(param)
     mesh = param.device_mesh
+    if norm_group is not None:
+        together = set(dist.get_process_group_ranks(norm_group.group)).intersection(mesh.mesh.flatten().tolist())
+        if len(together) > 1:
+            raise ValueError(
+                f"ranks {sorted(together)} are both in its mesh and in norm_group, so it would count twice"
+            )
     split = [(axis, placement) for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
     groups = tuple(Peers(mesh.get_group(axis), torch.device(mesh.device_type)) for axis, _ in split)
     return Sharding(groups, all(placement.dim == 0 for _, placement in split))
@@ -86,6 +92,16 @@ def enclosing_partition() -> Peers | None:
             return Peers(owner.process_group, first.device)
         frame = frame.f_back
     return None
+
+
+def norm_peers(group: Any, groups: list[dict[str, Any]]) -> Peers:
+    """The peers that `norm_group=` names."""
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"norm_group must be a process group that this rank belongs to, not {group!r}")
+    if groups[0]["max_grad_norm"] is None:
+        raise ValueError("norm_group says where the norm is summed, so it needs max_grad_norm")
+    # The parameters cannot say: this rank may have none, or hold them on another device than its peers do.
+    return Peers(group, torch.device("cpu" if "cpu" in dist.get_backend_config(group) else "cuda"))
 
 
 def add_over_processes(totals: list[tuple[Sharding | None, Any]], partition: Peers | None) -> Any:

@@ -16,7 +16,7 @@ class WorkingCopy:
         self._shape, self._count_before = self._shared.shape, 0.0
 
     def is_current(self) -> bool:
-        return self._state.get(self._key) is self._shared and self._shared.shape == self._shape
+        return self._shared.shape == self._shape and self._state.get(self._key) is self._shared
 
     def read(self) -> None:
         self._host.assign(self._copy, self._host.local(self._shared).reshape(self._copy.shape))

@@ -1,6 +1,7 @@
 """Finds gradients that lie in a weight's memory. The gradient of x·y is y, which a step may change too soon."""
 
 from itertools import repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,16 @@ class WeightMemory:
         arrays = [weight for weight in weights if isinstance(weight, np.ndarray)]
         self._starts, self._ends = np.array(list(map(byte_bounds, arrays)), np.int64).reshape(-1, 2).T
         self._owners: set[int] = set()
-        for owner in arrays:
+        for array in arrays:
+            owner: object = array
             while owner is not None:
                 self._owners.add(id(owner))
                 owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
 
     def separated(self, grads: list[Any]) -> list[Any]:
         """`grads`, with a copy of each that meets a weight."""
-        bases = set(map(id, map(getattr, grads, repeat("base"), repeat(None))))
-        if bases == {id(None)} and self._owners.isdisjoint(map(id, grads)):
+        bases = map(getattr, grads, repeat("base"), repeat(None))
+        if all(map(is_, bases, repeat(None))) and self._owners.isdisjoint(map(id, grads)):
             return grads
         return [grad.copy() if isinstance(grad, np.ndarray) and self._meets(grad) else grad for grad in grads]
 

@@ -38,14 +38,15 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _read_open(file: BinaryIO) -> dict[str, Any]:
+    # NumPy checks an entry's checksum only if the entry's header makes it read to the end.
+    with zipfile.ZipFile(file) as entries:
+        if entry := entries.testzip():
+            raise ValueError(f"the entry {entry} fails its checksum")
     with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         # zipfile reads a damaged directory as a shorter one, without comparing it with the count that ends the file.
         file.seek(_COUNT_OFFSET, os.SEEK_END)
         if int.from_bytes(file.read(2), "little") != min(len(set(archive)), _LARGEST_COUNT):
             raise ValueError("its directory is incomplete")
-        # NumPy checks an entry's checksum only if the entry's header makes it read to the end.
-        if entry := archive.zip.testzip():
-            raise ValueError(f"the entry {entry} fails its checksum")
         state: dict[int, dict[str, Any]] = {}
         for name in archive.keys() - {"param_groups"}:
             position, key = name.split("/", 1)

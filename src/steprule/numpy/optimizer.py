@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from itertools import chain, count
+from itertools import count
 from operator import is_
 from typing import Any, ClassVar
 
@@ -77,7 +77,10 @@ class Optimizer:
         self._note_order(self._all_params())
 
     def _all_params(self) -> list[Any]:
-        return list(chain.from_iterable([group["params"] for group in self.param_groups]))
+        params: list[Any] = []
+        for group in self.param_groups:
+            params += group["params"]
+        return params
 
     def _note_order(self, params: list[Any]) -> None:
         self._last_groups, self._last_params, self._last_state = list(self.param_groups), params, dict(self.state)

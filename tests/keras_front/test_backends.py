@@ -7,18 +7,12 @@ from pathlib import Path
 
 import pytest
 
+CHECKS = [Path(__file__).with_name(name) for name in ("on_one_backend.py", "stored_files.py")]
+
 
 @pytest.mark.parametrize("name", ["torch", "jax", "tensorflow"])
 def test_keras_on(name):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).with_name("on_one_backend.py"),
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *CHECKS]
     result = subprocess.run(command, env={**os.environ, "KERAS_BACKEND": name}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 

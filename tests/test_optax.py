@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from omegaconf import OmegaConf
 from recurrences import EXISTS, Recurrence, falling_rate, rough_gradients
 
 import steprule.optax as ours
@@ -119,6 +120,15 @@ MASK = {"layer": (True, False), "scale": False, "frozen": None, "empty": True}
 )
 def test_composes_like_optaxs_own_on_any_tree(x64, build):
     assert_trees_close(train(build(ours), TREE, TREE_GRADS), train(build(optax), TREE, TREE_GRADS))
+
+
+def test_negative_rates_are_taken_as_optax_takes_them(x64):
+    assert_allclose(*(train(module.adamw(-0.01, weight_decay=-0.1), START, GRADS) for module in (ours, optax)))
+
+
+def test_settings_may_come_from_a_config(x64):
+    configured = ours.from_rule(RULES["adam"])(**OmegaConf.create({"lr": 0.01, "betas": [0.5, 0.75]}))
+    assert_allclose(train(configured, START, GRADS), train(optax.adam(0.01, 0.5, 0.75), START, GRADS))
 
 
 def test_settings_can_be_mapped_over_and_differentiated(x64):

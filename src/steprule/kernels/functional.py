@@ -1,10 +1,12 @@
 """A step that gives new arrays and changes none, for frameworks that trace it: JAX and TensorFlow."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
+
+import numpy as np
 
 from steprule.formula import lean_recipe
 from steprule.kernels.array import Evaluator, Operations
@@ -20,6 +22,10 @@ from steprule.trace import ELEMENT, TENSOR, Symbol, leaf, ordered
 HALVES = ("bfloat16", "float16")
 WEIGHT, DELTA = "weight", "delta"
 _T = leaf("t")
+# Keras and optax take these with either sign.
+_RATES = ("lr", "weight_decay")
+# Rounded to 16 bits, these scale the step by under 1%. A beta of 0.999 becomes 1.
+_COARSE = (*_RATES, "lr_decay", "momentum_decay", "initial_accumulator_value", "max_grad_value")
 
 
 class Framework:
@@ -43,12 +49,34 @@ def checked_settings(
     for name in given.keys() - rule.conventions[convention].keys():
         raise TypeError(f"{rule.name} got an unexpected keyword argument {name!r}")
     lengths = {name: rule.numbers[name] for name in unknowable}
-    rule.check_values(settings | {name: (0.5,) * length if length else 0.5 for name, length in lengths.items()})
-    if rule.check and not lengths.keys() - {"lr", "weight_decay"}:
+    stand_ins = {name: abs(settings[name]) for name in _RATES if isinstance(settings[name], int | float)}
+    stand_ins |= {name: (0.5,) * length if length else 0.5 for name, length in lengths.items()}
+    rule.check_values(settings | stand_ins)
+    if rule.check and not lengths.keys() - _RATES:
         # Unlike torch, Keras and optax accept Nesterov's look-ahead with no momentum to look along.
         rule.check(settings | ({"nesterov": False} if settings.get("momentum") == 0 else {}))
     _forget_if_edited(rule.recipe(settings))
     return settings
+
+
+def plain_setting(value: Any) -> Any:
+    """A NumPy scalar becomes Python's own, which can switch a buffer off. A config's list becomes a tuple."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return tuple(map(plain_setting, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def refuse_rounded(rule: Rule, settings: Mapping[str, Any], advice: str) -> None:
+    """Raises if a setting that needs more than 16 bits has only those. `advice` is the way out."""
+    for name in settings.keys() & rule.numbers.keys() - _COARSE:
+        for number in settings[name] if isinstance(settings[name], Sequence) else [settings[name]]:
+            dtype = str(getattr(number, "dtype", ""))
+            # For an epsilon only the range matters, and bfloat16 has that of float32.
+            if "float16" in dtype and not ("bfloat16" in dtype and name in ("eps", "eps_root")):
+                raise ValueError(
+                    f"{rule.name} got {name} in 16 bits ({dtype}), which is too few: "
+                    f"bfloat16 rounds 0.999 to 1, and float16 rounds 1e-8 to 0. {advice}"
+                )
 
 
 def needs_count(rule: Rule, settings: Mapping[str, Any]) -> bool:

@@ -8,11 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from steprule.kernels.functional import DELTA, HALVES, WEIGHT, Framework, Update, checked_settings, needs_count
+from steprule.kernels.functional import (
+    DELTA,
+    HALVES,
+    WEIGHT,
+    Framework,
+    Update,
+    checked_settings,
+    needs_count,
+    plain_setting,
+    refuse_rounded,
+)
+from steprule.optax.halves import exact_weight, update_and_remainder
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
 
 _PRECISIONS = {np.dtype(name): np.finfo(name).dtype.name for name in ("float32", "float64", "complex64", "complex128")}
+_KEEP_WIDE = "Pass it as a Python number or in float32, and give optax.inject_hyperparams hyperparam_dtype=jnp.float32"
 
 
 class RuleState(NamedTuple):
@@ -44,18 +56,11 @@ def transformation(
     slot_dtypes: Mapping[str, Any] | None = None,
 ) -> RuleTransformation:
     """`given` has torch's names, and None for whatever was left out. `slot_dtypes` is by key."""
-    given = {name: value for name, value in given.items() if value is not None}
-    given = {name: _concrete(value) if name in rule.numbers else value for name, value in given.items()}
+    refuse_rounded(rule, given, _KEEP_WIDE)
+    given = {name: plain_setting(value) for name, value in given.items() if value is not None}
     unknowable = [name for name in given.keys() & rule.numbers if not _is_known(given[name])]
     stepper = Stepper(rule, checked_settings(rule, convention, given, unknowable), mask, slot_dtypes or {})
     return RuleTransformation(stepper.init, stepper.update)
-
-
-def _concrete(number: Any) -> Any:
-    """NumPy scalars become Python numbers, which can switch a buffer off and never widen the arithmetic."""
-    if isinstance(number, tuple | list):
-        return tuple(map(_concrete, number))
-    return number.item() if isinstance(number, np.generic) else number
 
 
 def _is_known(number: Any) -> bool:
@@ -67,6 +72,10 @@ class Stepper:
     def __init__(self, rule: Rule, settings: dict[str, Any], mask: Any, slot_dtypes: Mapping[str, Any]) -> None:
         self.rule, self.settings, self._mask, self._slot_dtypes = rule, settings, mask, slot_dtypes
 
+    def scheduled(self) -> tuple[str, ...]:
+        """The names of the settings that follow a schedule."""
+        return tuple(name for name, value in self.settings.items() if any(map(callable, jax.tree.leaves(value))))
+
     def settings_at(self, count: Any) -> dict[str, Any]:
         """With each schedule replaced by its value after `count` updates."""
 
@@ -75,7 +84,9 @@ class Stepper:
                 tuple(map(now, number)) if isinstance(number, tuple) else number(count) if callable(number) else number
             )
 
-        return {name: now(value) for name, value in self.settings.items()}
+        settings = {name: now(value) for name, value in self.settings.items()}
+        refuse_rounded(self.rule, settings, _KEEP_WIDE)
+        return settings
 
     def decays(self, tree: Any) -> Any:
         """Whether each leaf has weight decay, as a tree like this one."""
@@ -93,7 +104,7 @@ class Stepper:
                 scalars[slot.key] = jnp.asarray(first, _scalar_dtype())
             else:
                 slots[slot.key] = _filled(params, first, self._slot_dtypes.get(slot.key))
-        counts = needs_count(self.rule, self.settings) or any(map(callable, jax.tree.leaves(self.settings)))
+        counts = needs_count(self.rule, self.settings) or self.scheduled()
         return RuleState(jnp.zeros((), jnp.int32) if counts else None, slots, scalars, _new_remainder(params))
 
     def update(self, updates: Any, state: RuleState, params: Any = None, **extra_args: Any) -> tuple[Any, RuleState]:
@@ -101,7 +112,7 @@ class Stepper:
         grads, tree = jax.tree.flatten(updates, is_leaf=lambda grad: grad is None)
         absent = [None] * len(grads)
         columns = {key: tree.flatten_up_to(slot) for key, slot in state.slots.items()}
-        has_remainder = state.remainder is not None and bool(grads)
+        has_remainder = state.remainder is not None and any(grad is not None for grad in grads)
         columns[REMAINDER] = tree.flatten_up_to(state.remainder) if has_remainder else absent
         weights = absent if params is None else tree.flatten_up_to(params)
         decays = [True] * len(grads) if self._mask is None else tree.flatten_up_to(self.decays(updates))
@@ -124,12 +135,25 @@ class Stepper:
         )
 
     def _step_leaf(self, update: Update, arrays: dict[str, Any], decays: bool) -> dict[str, Any]:
+        grad, weight, remainder = arrays["grad"], arrays[WEIGHT], arrays[REMAINDER]
+        if weight is None and remainder is not None:
+            raise ValueError("this optimizer needs the parameters, because they have 16 bits: pass them to update")
+        if weight is None or jnp.result_type(weight).name not in HALVES:
+            return self._step_unrounded(update, arrays, decays)
+        if remainder is None or remainder.shape != weight.shape:
+            # The weight was cast or resized after `init`.
+            remainder = jnp.zeros_like(weight, jnp.int16)
+        exact = exact_weight(weight, remainder)
+        new = self._step_unrounded(update, {**arrays, WEIGHT: exact}, decays)
+        dtype = jnp.result_type(grad, float)
+        if arrays[REMAINDER] is None:
+            new[DELTA] = new[DELTA].astype(dtype)
+        else:
+            new[DELTA], new[REMAINDER] = update_and_remainder(weight, exact + new[DELTA], dtype)
+        return new
+
+    def _step_unrounded(self, update: Update, arrays: dict[str, Any], decays: bool) -> dict[str, Any]:
         grad, weight = arrays["grad"], arrays[WEIGHT]
-        if arrays[REMAINDER] is not None:
-            new = update.tensor(update.step_for(HALVES[0] if weight is None else weight.dtype.name, decays), arrays)
-            # In float32, so that `optax.apply_updates` lands on the rounded weight.
-            new[DELTA] = new.pop(WEIGHT).astype(jnp.float32) - weight.astype(jnp.float32)
-            return new
         dtype = _working_dtype(grad if weight is None else weight)
         step = update.step_for(_PRECISIONS[dtype], decays, DELTA)
         if dtype.kind != "c" or self.settings["convention"] == "optax":

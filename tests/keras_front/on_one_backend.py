@@ -6,6 +6,7 @@ import pickle
 import keras
 import numpy as np
 import pytest
+from keras_front.models import BACKEND, fit, model_with, only_on
 from numpy.testing import assert_allclose, assert_array_equal
 from own_rules import LION
 from recurrences import EXISTS, Recurrence, rough_gradients
@@ -13,22 +14,11 @@ from recurrences import EXISTS, Recurrence, rough_gradients
 import steprule.keras as ours
 from steprule import RULES, Rule
 
-BACKEND = keras.config.backend()
 NAMES = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "Nadam")
 START, GRADS = np.linspace(-1, 1, 24, dtype=np.float32), rough_gradients(200, 24).astype(np.float32)
-X = np.random.default_rng(0).normal(size=(48, 3)).astype(np.float32)
-Y = np.sin(X[:, :2])
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
-
-    tf.config.set_logical_device_configuration(
-        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-    )
-
-
-def only_on(name):
-    return pytest.mark.skipif(name != BACKEND, reason=f"needs {name}")
 
 
 def train(optimizer, grads=GRADS, start=START, dtype="float32"):
@@ -47,27 +37,6 @@ def train(optimizer, grads=GRADS, start=START, dtype="float32"):
     for grad in grads:
         apply([grad])
     return np.asarray(variable.numpy(), np.float64)
-
-
-def model_with(optimizer, dtype="float32", **options):
-    layers = [
-        keras.layers.Dense(
-            width,
-            "tanh",
-            kernel_initializer=keras.initializers.GlorotUniform(width),
-            bias_initializer="ones",
-            dtype=dtype,
-        )
-        for width in (4, 2)
-    ]
-    model = keras.Sequential([keras.Input((3,)), *layers])
-    model.compile(optimizer, "mse", **options)
-    return model
-
-
-def fit(model, **options):
-    model.fit(X, Y, batch_size=8, shuffle=False, verbose=0, **options)
-    return np.concatenate([weight.ravel().astype(np.float32) for weight in model.get_weights()])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +61,9 @@ def test_matches_keras_over_200_steps(name, arguments):
 def test_signatures_show_kerass_own_defaults(name):
     theirs = inspect.signature(getattr(keras.optimizers, name).__init__).parameters.values()
     shown = list(inspect.signature(getattr(ours, name).__init__).parameters.values())[:-1]
-    assert [(each.name, each.default) for each in shown] == [(each.name, each.default) for each in theirs][: len(shown)]
+    assert [each.name for each in shown] == [each.name for each in theirs][:-1]
+    # The last is `name`, which Keras's base class makes up.
+    assert [each.default for each in shown[:-1]] == [each.default for each in theirs][:-2]
 
 
 # A sample will do: the tests of steprule.torch and steprule.optax take every pair through the same code.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, Unpack, cast
 
 import keras
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from steprule.engine.signatures import Convention, Init
 from steprule.rules import RULES, Rule
@@ -17,7 +18,7 @@ elif keras.config.backend() == "tensorflow":
 else:
     from steprule.keras.on_jax import BackendOptimizer
 
-Rate: TypeAlias = float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
+Rate: TypeAlias = float | keras.Variable | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
 Class = TypeVar("Class", bound=type[BackendOptimizer])
 _CLASSES: dict[Rule, type[BackendOptimizer]] = {}
 
@@ -40,14 +41,29 @@ class Options(TypedDict, total=False):
     name: str | None
 
 
+_SHARED = [
+    parameter.replace(annotation=Options.__annotations__[name])
+    for name, parameter in inspect.signature(BaseOptimizer.__init__).parameters.items()
+    if name in Options.__annotations__
+]
+
+
 def _passes_given(init: Init) -> Init:
-    """The defaults in a signature are for reading: the convention fills in what the caller left out."""
+    """The defaults in a signature are for reading: the convention fills in what the caller left out.
+
+    `*shared` stands for the arguments that follow `weight_decay` in Keras's base class, from `clipnorm` to `name`.
+    """
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(init).parameters.values():
+        parameters += _SHARED if parameter.kind is parameter.VAR_POSITIONAL else [parameter]
+    signature = inspect.Signature(parameters, return_annotation=None)
 
     @functools.wraps(init)
     def configure(self: BackendOptimizer, *args: Any, **kwargs: Any) -> None:
-        _, *given = inspect.signature(init).bind(self, *args, **kwargs).arguments.items()
+        _, *given = signature.bind(self, *args, **kwargs).arguments.items()
         self._configure({name: value for name, value in given if name != "options"} | kwargs)
 
+    vars(configure)["__signature__"] = signature
     return cast(Init, configure)
 
 
@@ -59,7 +75,7 @@ def _register(cls: Class) -> Class:
 
 
 @_register
-class SGD(BackendOptimizer):
+class SGD(BackendOptimizer, keras.optimizers.SGD):
     """Gradient descent, with classical or Nesterov momentum."""
 
     rule = RULES["sgd"]
@@ -67,12 +83,12 @@ class SGD(BackendOptimizer):
     @_passes_given
     def __init__(
         self, learning_rate: Rate = 0.01, momentum: float = 0.0, nesterov: bool = False,
-        weight_decay: float | None = None, **options: Unpack[Options],
+        weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
     ) -> None: ...  # fmt: skip
 
 
 @_register
-class Adagrad(BackendOptimizer):
+class Adagrad(BackendOptimizer, keras.optimizers.Adagrad):
     """Divides by the root of the sum of all squared gradients."""
 
     rule = RULES["adagrad"]
@@ -80,12 +96,12 @@ class Adagrad(BackendOptimizer):
     @_passes_given
     def __init__(
         self, learning_rate: Rate = 0.001, initial_accumulator_value: float = 0.1, epsilon: float = 1e-7,
-        weight_decay: float | None = None, **options: Unpack[Options],
+        weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
     ) -> None: ...  # fmt: skip
 
 
 @_register
-class RMSprop(BackendOptimizer):
+class RMSprop(BackendOptimizer, keras.optimizers.RMSprop):
     """Divides by the root of a moving average of squared gradients."""
 
     rule = RULES["rmsprop"]
@@ -93,12 +109,12 @@ class RMSprop(BackendOptimizer):
     @_passes_given
     def __init__(
         self, learning_rate: Rate = 0.001, rho: float = 0.9, momentum: float = 0.0, epsilon: float = 1e-7,
-        centered: bool = False, weight_decay: float | None = None, **options: Unpack[Options],
+        centered: bool = False, weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
     ) -> None: ...  # fmt: skip
 
 
 @_register
-class Adam(BackendOptimizer):
+class Adam(BackendOptimizer, keras.optimizers.Adam):
     """RMSprop with momentum, both corrected for starting at zero."""
 
     rule = RULES["adam"]
@@ -106,12 +122,12 @@ class Adam(BackendOptimizer):
     @_passes_given
     def __init__(
         self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-7,
-        amsgrad: bool = False, weight_decay: float | None = None, **options: Unpack[Options],
+        amsgrad: bool = False, weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
     ) -> None: ...  # fmt: skip
 
 
 @_register
-class AdamW(Adam):
+class AdamW(Adam, keras.optimizers.AdamW):
     """Adam with decoupled weight decay."""
 
     rule = RULES["adamw"]
@@ -119,7 +135,7 @@ class AdamW(Adam):
     @_passes_given
     def __init__(
         self, learning_rate: Rate = 0.001, weight_decay: float | None = 0.004, beta_1: float = 0.9,
-        beta_2: float = 0.999, epsilon: float = 1e-7, amsgrad: bool = False, **options: Unpack[Options],
+        beta_2: float = 0.999, epsilon: float = 1e-7, amsgrad: bool = False, *shared: Any, **options: Unpack[Options],
     ) -> None: ...  # fmt: skip
 
 
@@ -127,19 +143,19 @@ class _TwoMoments(BackendOptimizer):
     @_passes_given
     def __init__(
         self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-7,
-        weight_decay: float | None = None, **options: Unpack[Options],
+        weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
     ) -> None: ...  # fmt: skip
 
 
 @_register
-class Adamax(_TwoMoments):
+class Adamax(_TwoMoments, keras.optimizers.Adamax):
     """Adam with a decaying maximum in place of the root mean square."""
 
     rule = RULES["adamax"]
 
 
 @_register
-class Nadam(_TwoMoments):
+class Nadam(_TwoMoments, keras.optimizers.Nadam):
     """Adam with Nesterov's look-ahead."""
 
     rule = RULES["nadam"]

@@ -10,6 +10,38 @@ from steprule.rules import Recipe, Rule
 from steprule.storage.weights import REMAINDER
 
 _KERAS_NAMES = {"lr": ("learning_rate",), "eps": ("epsilon",), "alpha": ("rho",), "betas": ("beta_1", "beta_2")}
+_MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
+# For each stock optimizer, the attribute that holds each slot: one variable, or a list with one for each weight.
+_STOCK_ATTRIBUTES: dict[type, dict[str, str]] = {
+    keras.optimizers.SGD: {"momentum_buffer": "momentums"},
+    keras.optimizers.Adagrad: {"sum": "_accumulators"},
+    keras.optimizers.RMSprop: {
+        "square_avg": "_velocities", "momentum_buffer": "_momentums", "grad_avg": "_average_gradients",
+    },
+    keras.optimizers.Adam: {**_MOMENTS, "max_exp_avg_sq": "_velocity_hats"},
+    keras.optimizers.Adamax: {"exp_avg": "_m", "exp_inf": "_u"},
+    keras.optimizers.Nadam: {**_MOMENTS, "mu_product": "_u_product"},
+}  # fmt: skip
+
+
+def stock_class(optimizer: Any) -> type | None:
+    """The stock class that this optimizer is an instance of. For AdamW, that is Adam."""
+    return next((cls for cls in _STOCK_ATTRIBUTES if isinstance(optimizer, cls)), None)
+
+
+def stock_attributes(optimizer: Any) -> dict[str, str]:
+    cls = stock_class(optimizer)
+    return _STOCK_ATTRIBUTES[cls] if cls else {}
+
+
+def snapshot(value: Any) -> Any:
+    """A setting as Python's own values, with the present number of any variable or tensor."""
+    if isinstance(value, tuple):
+        return tuple(map(snapshot, value))
+    if not hasattr(value, "shape"):
+        return value
+    array = keras.ops.convert_to_numpy(value)
+    return array.item() if array.size == 1 else tuple(array.tolist())
 
 
 def spellings(rule: Rule) -> dict[str, tuple[str, ...]]:
@@ -49,7 +81,7 @@ def dtype_of(variable: Any) -> str:
     return keras.backend.standardize_dtype(variable.dtype)
 
 
-def state_order(recipe: Recipe, variables: Sequence[Any], remainders: bool = True) -> list[tuple[str, int | None]]:
+def state_order(recipe: Recipe, variables: Sequence[Any]) -> list[tuple[str, int | None]]:
     """The key of each state variable, and the index of the weight that it serves, or None for a scalar slot.
 
     It is the stock optimizers' order, so that their saved weights load. Remainders come last.
@@ -60,5 +92,5 @@ def state_order(recipe: Recipe, variables: Sequence[Any], remainders: bool = Tru
         *((slot.key, at) for at in stepped for slot in slots if slot.kind != "scalar" and not slot.when),
         *((slot.key, at) for slot in slots if slot.kind != "scalar" and slot.when for at in stepped),
         *((slot.key, None) for slot in slots if slot.kind == "scalar"),
-        *((REMAINDER, at) for at in stepped if remainders and dtype_of(variables[at]) in HALVES),
+        *((REMAINDER, at) for at in stepped if dtype_of(variables[at]) in HALVES),
     ]

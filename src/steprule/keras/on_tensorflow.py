@@ -1,12 +1,12 @@
 """On TensorFlow, the step is array operations in the graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
 
-from steprule.keras.optimizer import RuleOptimizer
+from steprule.keras.optimizer import RuleOptimizer, value_of
 from steprule.kernels.functional import Framework
 
 
@@ -44,3 +44,10 @@ class BackendOptimizer(RuleOptimizer):
             "from_bits": lambda bits: tf.bitcast(bits, tf.float32),
         },
     )
+
+    def _for_each_variable(self, variables: Sequence[Any], change: Callable[[Any], None]) -> None:
+        def on_each_replica(strategy: Any) -> None:
+            for variable in variables:
+                strategy.extended.update(value_of(variable), change, group=False)
+
+        tf.__internal__.distribute.interim.maybe_merge_call(on_each_replica, self._distribution_strategy)

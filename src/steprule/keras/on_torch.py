@@ -1,6 +1,7 @@
 """On torch, the engine steps the Keras variables' own tensors with the fused kernels."""
 
-from operator import attrgetter
+from collections.abc import Callable, Sequence
+from operator import attrgetter, is_not
 from typing import Any
 
 import keras
@@ -40,11 +41,17 @@ class BackendOptimizer(RuleOptimizer):
     @outside_compiler
     def _backend_update_step(self, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
         with torch.no_grad():
-            if in_stateless_scope():
+            # Keras takes a negative decay, and the engine does not.
+            grows = isinstance(self.weight_decay, (int, float)) and self.weight_decay < 0
+            if grows or in_stateless_scope() or self._runs_in_parts():
                 return super()._backend_update_step(grads, trainable_variables, learning_rate)
             if self._fused is None:
                 self._fused = FusedStep(self)
             self._fused(self, grads, trainable_variables, learning_rate)
+
+    def _for_each_variable(self, variables: Sequence[Any], change: Callable[[Any], None]) -> None:
+        with torch.no_grad():
+            super()._for_each_variable(variables, change)
 
     def _backend_increment_gradient_accumulators(self, grads: Any, acc_grads: Any) -> None:
         if in_stateless_scope():
@@ -97,7 +104,7 @@ class FusedStep:
             self._engine = Engine(optimizer.rule, TorchHost(), settings)
 
     def __call__(self, optimizer: RuleOptimizer, grads: Any, variables: Any, learning_rate: Any) -> None:
-        if self._read_attributes(optimizer) != self._attributes:
+        if any(map(is_not, self._read_attributes(optimizer), self._attributes)):
             self._regroup(optimizer)
         ordered, places = [None] * len(self._params), self._places
         for variable, grad in zip(variables, grads, strict=True):

@@ -1,0 +1,143 @@
+"""A Keras optimizer's state. It is saved in the stock optimizer's layout, so that files load both ways."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+from keras.src.saving.keras_saveable import KerasSaveable
+
+from steprule.keras.names import (
+    dtype_of,
+    snapshot,
+    state_order,
+    stock_attributes,
+)
+from steprule.keras.settings import ConfiguredOptimizer
+from steprule.kernels.functional import (
+    HALVES,
+)
+from steprule.kernels.program import precision_for
+from steprule.storage.weights import REMAINDER
+
+
+@dataclass
+class Held:
+    """The state variables by key: for each weight, and for the whole optimizer. Keras does not look inside this."""
+
+    slots: tuple[str, ...]
+    scalar_dtype: str
+    arrays: list[dict[str, Any]]
+    scalars: dict[str, Any] = field(default_factory=dict)
+    # How many calls of `apply` are under way: one on each replica. An attribute of the optimizer is slow to set.
+    applying: int = 0
+
+
+class Extras(KerasSaveable):
+    """The variables that a stock optimizer lacks, by name. They get a group of their own in a file."""
+
+    def __init__(self, variables: Mapping[str, keras.Variable]) -> None:
+        self._variables = variables
+
+    def _obj_type(self) -> str:
+        return "Optimizer"
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, variable in self._variables.items():
+            store[name] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        for name in self._variables.keys() & set(store.keys()):
+            self._variables[name].assign(store[name])
+
+
+class StatefulOptimizer(ConfiguredOptimizer):
+    def build(self, variables: Any) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        self._past_stock.build(variables)
+        settings, dtypes = self.settings(), list(map(dtype_of, variables))
+        recipe = self.rule.recipe(settings)
+        scalar_dtype = "float64" if "float64" in dtypes else "float32"
+        held = Held(recipe.slots, scalar_dtype, [{} for _ in variables])
+        first_values = {slot.key: snapshot(slot.first_value(settings)) for slot in self.rule.state.values()}
+        for key, at in state_order(recipe, variables):
+            first = first_values.get(key, 0)
+            initializer = keras.initializers.Constant(first) if first else "zeros"
+            if at is None:
+                held.scalars[key] = self.add_variable((), initializer, held.scalar_dtype, name=key)
+            else:
+                dtype = "int16" if key == REMAINDER else precision_for(dtypes[at])
+                held.arrays[at][key] = self._add_variable_like(variables[at], key, initializer, dtype)
+        self.held = held
+        self._show_state_as_stock()
+
+    def _show_state_as_stock(self) -> None:
+        """A subclass's own `update_step` looks for the state under these names."""
+        for key, attribute in stock_attributes(self).items():
+            if key in self.held.scalars:
+                setattr(self, attribute, self.held.scalars[key])
+            else:
+                column = [arrays.get(key) for arrays in self.held.arrays]
+                setattr(self, attribute, column if any(each is not None for each in column) else [])
+
+    def _add_variable_like(self, weight: Any, name: str, initializer: Any, dtype: str) -> keras.Variable:
+        name = f"{getattr(weight, 'path', weight.name)}_{name}".replace("/", "_").replace(":", "_")
+        return self.add_variable(weight.shape, initializer, dtype, layout=getattr(weight, "_layout", None), name=name)
+
+    def add_variable_from_reference(
+        self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
+    ) -> keras.Variable:
+        if name == "gradient_accumulator" and dtype_of(reference_variable) in HALVES:
+            # A 16-bit sum stops growing, or overflows.
+            return self._add_variable_like(reference_variable, name, initializer, "float32")
+        return super().add_variable_from_reference(reference_variable, name, initializer)
+
+    def _remainders(self) -> dict[str, keras.Variable]:
+        arrays = self.held.arrays if self.built else []
+        return {f"{REMAINDER}_{at}": each[REMAINDER] for at, each in enumerate(arrays) if REMAINDER in each}
+
+    @property
+    def _steprule_extras(self) -> Extras:
+        """Keras finds this among the attributes, and saves and loads it after `variables`."""
+        return Extras(self._remainders() | self._variable_settings())
+
+    def _stock_variables(self) -> list[keras.Variable]:
+        return _without(self.variables, [*self._remainders().values(), *self._variable_settings().values()])
+
+    def save_own_variables(self, store: Any) -> None:
+        for at, variable in enumerate(self._stock_variables()):
+            store[str(at)] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        if targets := self._variables_without_remainders(len(store.keys())):
+            self._assign_saved(targets, [store[str(at)] for at in range(len(targets))])
+        else:
+            super().load_own_variables(store)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        if self.built and (targets := self._variables_without_remainders(len(weights))):
+            self._assign_saved(targets, weights)
+        else:
+            super().set_weights(weights)
+
+    def _variables_without_remainders(self, count: int) -> list[keras.Variable]:
+        """Where `count` values that came without remainders belong, or an empty list if there is no such place."""
+        layouts = [self._stock_variables(), _without(self.variables, self._remainders().values())]
+        return next((layout for layout in layouts if len(layout) == count), [])
+
+    def _assign_saved(self, targets: Sequence[keras.Variable], values: Sequence[Any]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            if tuple(target.shape) != tuple(value.shape):
+                raise ValueError(f"{target.path} has shape {target.shape}, but the value for it has {value.shape}")
+        for target, value in zip(targets, values, strict=True):
+            target.assign(value)
+        for remainder in self._remainders().values():
+            remainder.assign(keras.ops.zeros(remainder.shape, "int16"))
+
+
+def _without(variables: Sequence[keras.Variable], others: Iterable[keras.Variable]) -> list[keras.Variable]:
+    # `==` would compare their elements.
+    left_out = set(map(id, others))
+    return [variable for variable in variables if id(variable) not in left_out]

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -165,7 +166,8 @@ def test_kerass_clipping_accumulation_and_exclusions_travel(clipping):
 
 def test_the_optimizer_inside_kerass_loss_scaling_travels():
     first = InKeras(START, lambda _: keras.optimizers.LossScaleOptimizer(keras.optimizers.Nadam(0.01), 1.0))
-    assert_continues(first, [InNumpy])
+    with pytest.warns(UserWarning, match="loss scale"):
+        assert_continues(first, [InNumpy])
 
 
 def test_a_schedule_given_again_goes_on_from_the_same_count():
@@ -256,6 +258,7 @@ A, B = START
         (lambda: transfer.to_numpy(adam_run(), {"w": A, "b": B}, match="name"), "'w' has no match"),
         (lambda: transfer.to_numpy(adam_run(), {"b": B}, match="name"), "'a' of the run has no match"),
         (lambda: transfer.to_numpy(adam_run(), {"a": A, "b": B}, match=lambda _: "a"), "'a' occurs twice"),
+        (lambda: transfer.to_numpy(adam_run(), {"b": A, "a": B}), "same names in another order"),
         (lambda: transfer.to_optax(late_starter(), START), "parameter '1' has step=1"),
         (lambda: transfer.to_optax(adam_run(max_grad_norm=1.0), START), "clip_by_global_norm"),
         (lambda: transfer.from_keras(keras.optimizers.Adam()), "no state yet"),
@@ -291,3 +294,54 @@ def test_an_optimizer_without_a_rule_is_refused():
 def test_what_stays_behind_is_reported():
     with pytest.warns(UserWarning, match="clipnorm"):
         half_a_window(InKeras, lambda _: keras.optimizers.SGD(clipnorm=1.0)).export()
+
+
+def scheduled_in_torch(params):
+    optimizer = torch.optim.Adam(params)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("host", "make"),
+    [
+        (InNumpy, lambda params: steprule.numpy.Adam(params, lambda count: 0.1)),
+        (InTorch, scheduled_in_torch),
+        (InKeras, lambda _: keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 9))),
+        (InOptax, lambda _: steprule.optax.adam(optax.linear_schedule(0.1, 0, 9))),
+    ],
+)
+def test_a_schedule_is_never_dropped_without_a_word(host, make, tmp_path):
+    half_a_window(host, make).export().save(tmp_path / "run.npz")
+    run = transfer.Run.load(tmp_path / "run.npz")
+    with pytest.raises(ValueError, match="lr followed a schedule"):
+        InNumpy(START, run=run)
+    with pytest.warns(UserWarning, match="lr followed a schedule"):
+        InTorch(START, run=run)
+    assert InNumpy(START, run=run, lr=0.5).optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_schedule_needs_the_count_that_sgd_does_not_keep():
+    in_torch = half_a_window(InTorch, lambda params: torch.optim.SGD(params, 0.1, 0.9))
+    in_optax = half_a_window(InOptax, lambda _: steprule.optax.sgd(0.1, 0.9))
+    for read in (
+        partial(transfer.from_torch, in_torch.optimizer),
+        partial(transfer.from_optax, in_optax.optimizer, in_optax.state, in_optax.params),
+    ):
+        with pytest.raises(ValueError, match="updates="):
+            InOptax(START, run=read(), lr=optax.linear_schedule(0.1, 0, 9))
+        assert InOptax(START, run=read(updates=7), lr=optax.linear_schedule(0.1, 0, 9)).state.count == 7
+
+
+def test_a_subclass_leaves_its_own_state_behind_with_a_warning():
+    class Extended(keras.optimizers.Adam):
+        def build(self, variables):
+            super().build(variables)
+            self.more = self.add_optimizer_variables(variables, ["first", "second"])
+
+    with pytest.warns(UserWarning, match="what Extended adds"):
+        assert_continues(InKeras(START, lambda _: Extended(beta_1=keras.Variable(0.75))), [InNumpy])
+
+
+def test_a_run_with_a_negative_rate_continues():
+    assert_continues(InOptax(START, lambda _: steprule.optax.adam(-0.01)), [InKeras, InOptax])

@@ -1,6 +1,8 @@
 """Runs from and to torch and NumPy, whose optimizers have parameter groups and a count for each parameter."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,24 +11,31 @@ import steprule
 from steprule.kernels.program import STEP
 from steprule.rules import RULES, Rule
 from steprule.transfer.matching import Convert, Match, matched
-from steprule.transfer.run import Parameter, Run, portable
+from steprule.transfer.run import Parameter, Run, portable, warn_of_subclass
 
 
-def from_torch(optimizer: Any) -> Run:
-    """`optimizer` is from steprule.torch or torch.optim. It has names if it was given `named_parameters()`."""
+def from_torch(optimizer: Any, *, updates: int | None = None) -> Run:
+    """`optimizer` is from steprule.torch or torch.optim. It has names if it was given `named_parameters()`.
+
+    `updates` is the number of updates so far, for an optimizer that keeps no count, such as SGD.
+    """
     if isinstance(optimizer, steprule.torch.optimizer.RuleOptimizer):
-        return _read(optimizer.rule, optimizer, optimizer.plain_state_dict(), _tensor_to_numpy)
-    stock = {getattr(steprule.torch._optim, rule.name, None): rule for rule in RULES.values()}
-    for cls in type(optimizer).__mro__:
-        if cls in stock:
-            return _read(stock[cls], optimizer, optimizer.state_dict(), _tensor_to_numpy)
-    raise TypeError(f"steprule has no rule for torch's {type(optimizer).__name__}")
+        rule, saved = optimizer.rule, optimizer.plain_state_dict()
+    else:
+        rule, saved = _stock_rule(optimizer), optimizer.state_dict()
+    warn_of_subclass(optimizer, rule)
+    # Each of torch's schedulers leaves this key, but for ReduceLROnPlateau.
+    is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+    parameters = _read(rule, optimizer, saved, _tensor_to_numpy, updates)
+    return Run(rule, parameters, ("lr",) if is_scheduled else (), rule.keeps_step or updates is not None)
 
 
 def from_numpy(optimizer: Any) -> Run:
+    warn_of_subclass(optimizer, optimizer.rule)
     # SGD keeps no count for each parameter, but a schedule needs one.
     updates = optimizer.param_groups[0]["updates"]
-    return _read(optimizer.rule, optimizer, optimizer.plain_state_dict(), np.array, updates)
+    parameters = _read(optimizer.rule, optimizer, optimizer.plain_state_dict(), np.array, updates)
+    return Run(optimizer.rule, parameters, ("lr",) if optimizer._schedules else ())
 
 
 def to_torch(
@@ -37,6 +46,14 @@ def to_torch(
     constructor = steprule.torch.from_rule(run.rule)
     import torch
 
+    if "lr" in run.scheduled and "lr" not in settings:
+        # A scheduler comes after the optimizer, so a missing one cannot be refused here.
+        warnings.warn(
+            "the run's lr followed a schedule, and stays at its present value. "
+            "To attach a scheduler, pass the rate that the schedule starts from as lr=",
+            stacklevel=2,
+        )
+        run = replace(run, scheduled=tuple(name for name in run.scheduled if name != "lr"))
     named, has_names = _named(params)
     parameters = matched(run, named, match, convert, settings)
     groups: dict[str, list[int]] = {}
@@ -65,14 +82,24 @@ def to_numpy(
     return optimizer
 
 
+def _stock_rule(optimizer: Any) -> Rule:
+    import torch
+
+    stock = {getattr(torch.optim, rule.name, None): rule for rule in RULES.values()}
+    for cls in type(optimizer).__mro__:
+        if cls in stock:
+            return stock[cls]
+    raise TypeError(f"steprule has no rule for torch's {type(optimizer).__name__}")
+
+
 def _tensor_to_numpy(tensor: Any) -> np.ndarray:
     whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return (whole.float() if whole.itemsize < 4 else whole).to_dense().numpy(force=True).copy()
 
 
 def _read(
-    rule: Rule, optimizer: Any, saved: Mapping[str, Any], copy: Callable[[Any], np.ndarray], updates: int | None = None
-) -> Run:
+    rule: Rule, optimizer: Any, saved: Mapping[str, Any], copy: Callable[[Any], np.ndarray], updates: int | None
+) -> list[Parameter]:
     parameters: list[Parameter] = []
     # torch's SGD tells only whether it has stepped.
     updates = int(any(saved["state"].values())) if updates is None else updates
@@ -85,7 +112,7 @@ def _read(
             step = int(state.get(STEP.key, 0) if rule.keeps_step else updates)
             name = names[index] if names else str(len(parameters))
             parameters.append(Parameter(name, tuple(param.shape), settings, step, arrays))
-    return Run(rule, parameters)
+    return parameters
 
 
 def _named(params: Iterable[Any] | Mapping[str, Any]) -> tuple[list[tuple[str, Any]], bool]:

@@ -10,13 +10,14 @@ import steprule
 from steprule.rules import RULES, Rule
 from steprule.storage.weights import REMAINDER
 from steprule.transfer.matching import Convert, Match, matched, shared
-from steprule.transfer.run import Parameter, Run, portable
+from steprule.transfer.run import Parameter, Run, portable, warn_of_subclass
 
 
 def from_keras(optimizer: Any) -> Run:
     """`optimizer` is from steprule.keras or keras.optimizers, and is built. Names are the variables' paths."""
-    names = steprule.keras.names
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(optimizer, "inner_optimizer"):
+        _warn_of("a dynamic loss scale")
+        optimizer = optimizer.inner_optimizer
     is_ours = isinstance(optimizer, steprule.keras.optimizer.RuleOptimizer)
     rule = optimizer.rule if is_ours else _stock_rule(optimizer)
     if not optimizer.built:
@@ -24,17 +25,16 @@ def from_keras(optimizer: Any) -> Run:
     step, pending = divmod(int(optimizer._iterations.numpy()), optimizer.gradient_accumulation_steps or 1)
     if pending:
         raise ValueError(f"the optimizer is {pending} batches into a window of accumulated gradients: finish it first")
+    warn_of_subclass(optimizer, rule)
+    for name in ("clipnorm", "use_ema", "loss_scale_factor"):
+        if getattr(optimizer, name):
+            _warn_of(name)
     settings = _settings(rule, optimizer)
     variables = optimizer._trainable_variables
-    recipe = rule.recipe(rule.settings(settings["convention"], settings))
-    order = optimizer.held.order if is_ours else names.state_order(recipe, variables, remainders=False)
-    states: list[dict[str, np.ndarray]] = [{} for _ in variables]
-    # Inside a LossScaleOptimizer, the stock Nadam leaves its product out of `variables`.
-    product = [optimizer._u_product] if hasattr(optimizer, "_u_product") else []
-    kept = list({id(variable): variable for variable in (*optimizer.variables, *product)}.values())
-    for (key, at), held in zip(order, kept[len(kept) - len(order) :], strict=True):
-        for state in [] if key == REMAINDER else states if at is None else [states[at]]:
-            state[key] = np.array(held.numpy(), np.float64 if held.dtype == "float64" else np.float32)
+    held = (
+        [{**optimizer.held.scalars, **each} for each in optimizer.held.arrays] if is_ours else _stock_state(optimizer)
+    )
+    states = [{key: _copied(variable) for key, variable in each.items() if key != REMAINDER} for each in held]
     undecayed = {**settings, "weight_decay": 0.0}
     parameters = [
         Parameter(
@@ -42,7 +42,7 @@ def from_keras(optimizer: Any) -> Run:
         )
         for each, state in zip(variables, states, strict=True)
     ]
-    return Run(rule, parameters)
+    return Run(rule, parameters, ("lr",) if callable(optimizer._learning_rate) else ())
 
 
 def to_keras(
@@ -74,6 +74,26 @@ def _path(variable: Any) -> str:
     return str(getattr(variable, "path", variable.name))
 
 
+def _warn_of(feature: str) -> None:
+    warnings.warn(f"{feature} belongs to Keras alone, and does not travel with the run", stacklevel=3)
+
+
+def _copied(variable: Any) -> np.ndarray:
+    return np.array(variable.numpy(), np.float64 if variable.dtype == "float64" else np.float32)
+
+
+def _stock_state(optimizer: Any) -> list[dict[str, Any]]:
+    """For each weight, its state variables by key."""
+    states: list[dict[str, Any]] = [{} for _ in optimizer._trainable_variables]
+    for key, attribute in steprule.keras.names.stock_attributes(optimizer).items():
+        held = getattr(optimizer, attribute, [])
+        # The list is empty for a slot that is switched off.
+        for state, variable in zip(states, held if isinstance(held, list) else [held] * len(states), strict=False):
+            if variable is not None:
+                state[key] = variable
+    return states
+
+
 def _stock_rule(optimizer: Any) -> Rule:
     for cls in type(optimizer).__mro__:
         if cls.__module__.startswith("keras.") and cls.__name__.lower() in RULES:
@@ -82,17 +102,13 @@ def _stock_rule(optimizer: Any) -> Rule:
 
 
 def _settings(rule: Rule, optimizer: Any) -> dict[str, Any]:
-    convention = getattr(optimizer, "convention", "keras")
-    words = [word for spelling in steprule.keras.names.spellings(rule).values() for word in spelling]
-    attributes = {word: getattr(optimizer, word) for word in words if hasattr(optimizer, word)}
-    settings = steprule.keras.names.take_settings(rule, convention, attributes)
-    for name in ("clipnorm", "use_ema"):
-        if getattr(optimizer, name):
-            warnings.warn(f"{name} belongs to Keras alone, and does not travel with the run", stacklevel=3)
+    names, convention = steprule.keras.names, getattr(optimizer, "convention", "keras")
+    words = [word for spelling in names.spellings(rule).values() for word in spelling]
+    attributes = {word: names.snapshot(getattr(optimizer, word)) for word in words if hasattr(optimizer, word)}
+    settings = names.take_settings(rule, convention, attributes)
     settings |= {
         "convention": convention,
-        "lr": float(getattr(settings["lr"], "value", settings["lr"])),
-        "weight_decay": optimizer.weight_decay or 0,
+        "weight_decay": settings["weight_decay"] or 0,
         "max_grad_value": optimizer.clipvalue or settings.get("max_grad_value"),
         "max_grad_norm": optimizer.global_clipnorm or None,
         "accumulate": optimizer.gradient_accumulation_steps or 1,

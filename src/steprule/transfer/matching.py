@@ -22,6 +22,7 @@ def matched(
     """The run's parameters with the order, names and layout of `named`, and with `settings` in place of their own."""
     if not named:
         raise ValueError("there are no parameters to move the run to")
+    _check_schedules(run, settings)
     names = [name for name, _ in named]
     sources = _by_order(run, names) if match == "order" else _by_name(run, names, match)
     parameters = []
@@ -32,6 +33,20 @@ def matched(
     return parameters
 
 
+def _check_schedules(run: Run, settings: Mapping[str, Any]) -> None:
+    for name in run.scheduled:
+        if name not in settings and not (name == "lr" and "learning_rate" in settings):
+            raise ValueError(
+                f"the run's {name} followed a schedule, which does not travel. "
+                f"Pass the schedule again as {name}=, or pass a number to hold it there"
+            )
+    if not run.counted and any(map(callable, settings.values())):
+        raise ValueError(
+            "the schedule would start over, because the run's source kept no count. "
+            "Give the number of updates so far to from_torch or from_optax, as updates="
+        )
+
+
 def _by_order(run: Run, names: list[str]) -> list[Parameter]:
     ours, theirs = len(names), len(run.parameters)
     if ours != theirs:
@@ -39,6 +54,9 @@ def _by_order(run: Run, names: list[str]) -> list[Parameter]:
         raise ValueError(
             f"parameter {unmatched!r} has no match: the run has {theirs} parameters, and {ours} were given"
         )
+    held = [parameter.name for parameter in run.parameters]
+    if held != names and sorted(held) == sorted(names):
+        raise ValueError(f"the run has the same names in another order, {held}: pass match='name'")
     return run.parameters
 
 

@@ -21,18 +21,20 @@ _ELSEWHERE = {
 }
 
 
-def from_optax(transformation: Any, state: Any, params: Any) -> Run:
+def from_optax(transformation: Any, state: Any, params: Any, *, updates: int | None = None) -> Run:
     """`state` is from steprule.optax or stock optax, alone or inside a chain. Names are paths, such as "dense/kernel".
 
     optax keeps no settings in its state, so `transformation` is the steprule.optax one with the run's arguments.
+    `updates` is the number of updates so far, for a state that keeps no count.
     """
     if not isinstance(transformation, steprule.optax.RuleTransformation):
         raise TypeError("pass the steprule.optax transformation with the run's arguments, outside any chain or wrapper")
     stepper, (named, tree) = transformation.stepper, _named(params)
     rule = stepper.rule
     own = _own_state(rule, stepper.settings, state)
+    count = updates if own.count is None else int(own.count)
     # Without a schedule, some optimizers keep no count. Their next update is like any after the first.
-    step = 1 if own.count is None else int(own.count)
+    step = 1 if count is None else count
     settings = portable(rule, stepper.settings_at(step))
     columns = {key: tree.flatten_up_to(slot) for key, slot in own.slots.items()}
     parameters = []
@@ -43,7 +45,8 @@ def from_optax(transformation: Any, state: Any, params: Any) -> Run:
         arrays = {key: array.astype(np.float32) if array.itemsize < 4 else array for key, array in arrays.items()}
         given = settings if decays else {**settings, "weight_decay": 0.0}
         parameters.append(Parameter(name, np.shape(weight), given, step, arrays))
-    return Run(rule, parameters)
+    scheduled = stepper.scheduled()
+    return Run(rule, parameters, scheduled, count is not None)
 
 
 def to_optax(

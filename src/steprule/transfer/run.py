@@ -1,6 +1,7 @@
 """The neutral form of a run, and its file."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,10 +30,15 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Run:
-    """A copy of an optimizer that belongs to no framework."""
+    """A copy of an optimizer that belongs to no framework.
+
+    `scheduled` names the settings that followed a schedule. `counted` is False if the source kept no count of updates.
+    """
 
     rule: Rule
     parameters: list[Parameter]
+    scheduled: tuple[str, ...] = ()
+    counted: bool = True
 
     @property
     def updates(self) -> int:
@@ -46,6 +52,7 @@ class Run:
         """Writes one .npz file, without pickle."""
         described = [[each.name, each.shape, each.settings, each.step] for each in self.parameters]
         header = {"run_format_version": FORMAT_VERSION, "rule": self.rule.name, "parameters": described}
+        header |= {"scheduled": self.scheduled, "counted": self.counted}
         archive.write(path, {"param_groups": header, "state": dict(enumerate(each.state for each in self.parameters))})
 
     @classmethod
@@ -64,7 +71,13 @@ class Run:
             Parameter(name, tuple(shape), portable(rule, settings), step, saved["state"].get(at, {}))
             for at, (name, shape, settings, step) in enumerate(header["parameters"])
         ]
-        return cls(rule, parameters)
+        return cls(rule, parameters, tuple(header.get("scheduled", ())), header.get("counted", True))
+
+
+def warn_of_subclass(optimizer: object, rule: Rule) -> None:
+    cls = type(optimizer)
+    if cls.__module__.partition(".")[0] not in ("steprule", "torch", "keras"):
+        warnings.warn(f"the run goes on as plain {rule.name}: what {cls.__name__} adds stays behind", stacklevel=3)
 
 
 def portable(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:

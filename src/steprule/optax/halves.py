@@ -10,21 +10,23 @@ from steprule.kernels.array import Evaluator
 from steprule.kernels.eager import library_operations
 from steprule.kernels.functional import Framework
 from steprule.storage.array import MAGNITUDE_BITS, Array
-from steprule.storage.halves import pack
+from steprule.storage.halves import pack, unpack
 from steprule.storage.weights import REMAINDER, WeightFormat
 from steprule.trace import Symbol
 
 _OPERATIONS = library_operations(Framework(jnp), "float32")
-_EXACT = Array("exact", "float32").load()
+_EXACT, _PACKED = Array("exact", "float32").load(), Array("packed", "int32").load()
 
 
 @jax.jit
 def exact_weight(weight: jax.Array, remainder: jax.Array) -> jax.Array:
     """The float32 number that a weight and its remainder stand for."""
     bits, rest = _bits(weight), remainder.astype(jnp.int32)
-    # Adding an update cannot give -0, so beside a zero a negative remainder means the other sign.
-    crossed = (weight == 0) & (rest < 0)
-    bits, rest = jnp.where(crossed, bits ^ 0x8000, bits), jnp.where(crossed, -rest, rest)
+    if weight.dtype == jnp.float16:
+        # Adding an update cannot give -0, so beside a zero a negative remainder means the other sign.
+        # In bfloat16, so small a number is subnormal even for float32.
+        crossed = (weight == 0) & (rest < 0)
+        bits, rest = jnp.where(crossed, bits ^ 0x8000, bits), jnp.where(crossed, -rest, rest)
     held = WeightFormat(weight.dtype.name, compact=False)
     exact = _evaluate(held.read(), {held.visible.load(): bits, Array(REMAINDER, "int16").load(): rest})
     return _with_derivative_of(exact, weight)
@@ -34,21 +36,19 @@ def exact_weight(weight: jax.Array, remainder: jax.Array) -> jax.Array:
 def update_and_remainder(weight: jax.Array, exact: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """The update, in `dtype`, that takes `weight` nearest to `exact`, and what is then left over."""
     packed = _evaluate(pack(_EXACT, weight.dtype.name), {_EXACT: exact})
-    nearest = ((packed + 0x8000) >> 16).astype(jnp.int16).view(weight.dtype)
+    nearest = _evaluate(unpack(_PACKED, weight.dtype.name), {_PACKED: (packed + 0x8000) & ~0xFFFF})
     old = weight.astype(jnp.float32)
-    gap = jnp.where(nearest == weight, 0, nearest.astype(jnp.float32) - old)
+    gap = jnp.where(nearest == old, 0, nearest - old)
     # A step as large as the weight may not fit in `dtype`, and then lands beside `nearest`.
-    update = jnp.where(abs(_rounded(gap, dtype) - gap) > 0, _rounded(exact - old, dtype), gap)
+    # It is rounded by its bits, because XLA may skip the rounding of a cast.
+    spare = (1 << max(23 - jnp.finfo(dtype).nmant, 0)) - 1
+    rounded = (((exact - old).view(jnp.int32) + spare // 2) & ~spare).view(jnp.float32)
+    update = jnp.where(gap.view(jnp.int32) & spare == 0, gap, rounded)
     landed = _bits((old + update).astype(weight.dtype)) << 16
     size = packed & MAGNITUDE_BITS
     remainder = jnp.where((packed ^ landed) < 0, -size, size) - (landed & MAGNITUDE_BITS)
     update = _with_derivative_of(update.astype(dtype), exact - old)
     return update, jnp.clip(remainder, -0x8000, 0x7FFF).astype(jnp.int16)
-
-
-def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
-    # XLA may skip the rounding of a plain cast.
-    return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
 
 
 def _bits(half: jax.Array) -> jax.Array:

@@ -39,7 +39,7 @@ _CONVENTIONS: dict[str, dict[str, Any]] = {
     "textbook": {**_KERAS, "eps_at": "inside"},
 }
 _SHARED: dict[str, Any] = {
-    "state": {**MOMENTS, "w": Slot("max_exp_avg_sq", "square", when="amsgrad")},
+    "state": {**MOMENTS, "w": Slot("max_exp_avg_sq", "square", when="amsgrad", maximum_of="v")},
     "defaults": {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False},
     "form": {
         "eps_at": "outside",

@@ -20,6 +20,7 @@ class Slot:
     initial: the first value, or the name of the setting that holds it.
     when: the name of a setting; the slot exists only while that is true or non-zero.
     relative_to: a "square" or "magnitude" slot that the rule divides this one by. 8-bit state then stores the quotient.
+    maximum_of: the slot whose running maximum this one is. Compact state then gives that slot more bits.
     """
 
     key: str
@@ -27,6 +28,7 @@ class Slot:
     initial: float | str = 0.0
     when: str | None = None
     relative_to: str | None = None
+    maximum_of: str | None = None
 
     def first_value(self, settings: Mapping[str, Any]) -> Any:
         return settings[self.initial] if isinstance(self.initial, str) else self.initial

@@ -1,4 +1,4 @@
-"""8-bit codes with scales for each block of elements. In both formats, zero bytes mean zero."""
+"""8-bit codes with scales for each block of elements. In every format, zero bytes mean zero."""
 
 from steprule.storage.array import (
     MAGNITUDE_BITS,
@@ -12,14 +12,33 @@ from steprule.storage.array import (
     to_real,
 )
 from steprule.storage.noise import Noise
-from steprule.trace import BLOCK, Symbol, apply, maximum, where
+from steprule.trace import BLOCK, Symbol, apply, lift, maximum, minimum, where
 
 BLOCK_LENGTH = 128
+# Adding this to a float32's bits doubles it.
+OCTAVE = 1 << 23
+_EXPONENT_BIAS = 127
+_FINE_BITS = 8
+
+
+def size_bits(value: Symbol) -> Symbol:
+    """The bits of `abs(value)`. They are ordered as the sizes are, with infinity and NaN last."""
+    return to_bits(value) & MAGNITUDE_BITS
+
+
+def _power_bits(exponent: int) -> int:
+    """The bits of `2.0**exponent`."""
+    return (exponent + _EXPONENT_BIAS) * OCTAVE
 
 
 def _block_max(bits: Symbol) -> Symbol:
     """Of integers that are not negative."""
     return apply("block_max", bits)
+
+
+def _finite_or_zero(value: Symbol) -> Symbol:
+    """A numerator that is not finite has ruined its own weight already, and must not reach the block's scale."""
+    return where(size_bits(value) < _power_bits(128), value, 0)
 
 
 class Linear:
@@ -33,44 +52,135 @@ class Linear:
         return to_real(self.codes.load()) * self.scale.load()
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
+        value = _finite_or_zero(value)
         # Just under 127, so that rounding up cannot overflow.
-        scale = flush(from_bits(_block_max(to_bits(value) & MAGNITUDE_BITS)) * (1 / 126.99))
+        scale = flush(from_bits(_block_max(size_bits(value))) * (1 / 126.99))
         codes = to_int(value * (1 / maximum(scale, SMALLEST_NORMAL["float32"])) + (noise.fraction() + 128)) - 128
         return {self.codes: codes, self.scale: scale}
 
 
-class Logarithmic:
+def _extremes(bits: Symbol, least: int) -> tuple[Symbol, Symbol]:
+    """A block's smallest and largest size, of those from `least` upwards. Both are `least` if there are none."""
+    largest = maximum(_block_max(bits), least)
+    # This reverses the order of the sizes from `least` upwards, and leaves the others below them all.
+    reversed_smallest = _block_max((least - 1 - bits) & MAGNITUDE_BITS)
+    smallest = (least - 1 - reversed_smallest) & MAGNITUDE_BITS
+    return minimum(maximum(smallest, least), largest), largest
+
+
+class _Grid:
+    """Levels from 1 to `levels`, evenly spaced in a float's bits, that cover a block's sizes from `least` upwards.
+
+    Each level is a multiple of the spacing, which is a power of two. So the levels stay where they are as the block's
+    extremes move, and a value that has not changed is not rounded again. And no two neighbouring levels lie across a
+    power of two, so that rounding the bits without bias also rounds the value without bias.
+    """
+
+    def __init__(self, bits: Symbol, levels: int, least: int) -> None:
+        smallest, largest = _extremes(bits, least)
+        # One interval is spare for moving the top up to a multiple. A second byte needs room to divide the spacing.
+        narrowest = maximum(to_real(largest - smallest) * (1 / (levels - 2)), 2**_FINE_BITS)
+        # The next power of two above that.
+        self.shift = (to_bits(narrowest) >> 23) - (_EXPONENT_BIAS - 1)
+        self.spacing = to_int(from_bits((self.shift + _EXPONENT_BIAS) << 23))
+        self.top = (largest + (self.spacing - 1)) & -self.spacing
+        # How far each size is above level 0.
+        self.height = bits - (self.top - levels * self.spacing)
+
+
+class _Logarithmic:
     """Codes spaced evenly in the float's bits between the block's smallest and largest size.
 
     An outlier therefore costs its neighbours precision, but does not round them to zero.
     """
 
-    def __init__(self, key: str, signed: bool) -> None:
-        self.signed = signed
-        self.levels, self.octaves = (127, 24) if signed else (255, 42)
-        self.codes = Array(f"{key}_codes", "int8" if signed else "uint8")
+    levels: int
+
+    def __init__(self, key: str, dtype: str) -> None:
+        self.codes = Array(f"{key}_codes", dtype)
         self.top, self.spacing = Array(f"{key}_top", "float32", BLOCK), Array(f"{key}_spacing", "float32", BLOCK)
         self.arrays: tuple[Array, ...] = (self.codes, self.top, self.spacing)
 
+    def _bits_at(self, level: Symbol) -> Symbol:
+        spacing = to_int(self.spacing.load())
+        return level * spacing + (to_bits(self.top.load()) - self.levels * spacing)
+
+    def _scales(self, top: Symbol, spacing: Symbol) -> Stores:
+        return {self.top: from_bits(top), self.spacing: to_real(spacing)}
+
+
+class SignedLogarithmic(_Logarithmic):
+    """For a velocity. One that is too far below the block's largest falls to zero."""
+
+    levels = 127
+    # Room for a spike of 1e12 above the neighbours' own spread. More would let one dead element coarsen the block.
+    octaves = 56
+
+    def __init__(self, key: str) -> None:
+        super().__init__(key, "int8")
+
     def read(self) -> Symbol:
-        codes, spacing = self.codes.load(), to_int(self.spacing.load())
-        level = maximum(codes, -codes) if self.signed else codes
-        size = where(codes == 0, 0, from_bits(level * spacing + (to_bits(self.top.load()) - self.levels * spacing)))
-        return where(codes < 0, -size, size) if self.signed else size
+        codes = self.codes.load()
+        size = where(codes == 0, 0, from_bits(self._bits_at(maximum(codes, -codes))))
+        return where(codes < 0, -size, size)
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
-        # A root is never subnormal.
-        bits = to_bits(value if value.op == "sqrt" else flush(value)) & MAGNITUDE_BITS
-        top = _block_max(bits)
-        # Negating the bits reverses their order and leaves zero at zero, so this finds the smallest non-zero size.
-        smallest = -_block_max(-bits & MAGNITUDE_BITS) & MAGNITUDE_BITS
-        bottom = maximum(smallest, top - (self.octaves << 23))
-        spacing = to_real(to_int(to_real(top - bottom) * (1 / (self.levels - 1))) + 1)
-        depth = to_int(to_real(top - bits) * (1 / spacing) + noise.fraction())
-        level = maximum(self.levels - depth, 1)
-        # Out of range, a numerator falls to zero and a denominator rises: either way the step gets smaller.
-        if self.signed:
-            codes = where((bits < bottom) | (bits == 0), 0, where(value < 0, -level, level))
-        else:
-            codes = where(bits == 0, 0, level)
-        return {self.codes: codes, self.top: from_bits(top), self.spacing: spacing}
+        bits = size_bits(_finite_or_zero(value))
+        # The lowest level lies a little under the bottom, and must not be subnormal.
+        smallest, top = _extremes(bits, _power_bits(-125))
+        bottom = maximum(smallest, top - self.octaves * OCTAVE)
+        narrowest = to_real(top - bottom) * (1 / (self.levels - 1.01))
+        # Rounded up to an eighth of an octave, so that the levels do not move with every change of the smallest size.
+        spacing = to_int(from_bits(to_bits(narrowest) | (OCTAVE // 8 - 1))) + 1
+        depth = to_int(to_real(top - bits) * (1 / to_real(spacing)))
+        # The bits are not linear across a power of two, so the chance of each level comes from the values.
+        above, below = from_bits(top - depth * spacing), from_bits(top - depth * spacing - spacing)
+        falls = above - abs(value) > noise.fraction() * (above - below)
+        level = self.levels - depth - lift(falls, "int")
+        codes = where(bits < bottom, 0, where(value < 0, -level, level))
+        return {self.codes: codes, **self._scales(top, spacing)}
+
+
+class UnsignedLogarithmic(_Logarithmic):
+    """For a denominator. It covers all of float32's range, and holds infinity and NaN as the end of that range.
+
+    is_root: the range is that of the roots of float32 numbers.
+    fine: a second byte divides each level into 256.
+    nearest: rounds to the nearest level, not stochastically.
+    """
+
+    levels = 255
+
+    def __init__(self, key: str, is_root: bool, fine: bool = False, nearest: bool = False) -> None:
+        super().__init__(key, "uint8")
+        self.least, self.most = map(_power_bits, (-63, 64) if is_root else (-126, 126))
+        self.nearest = nearest
+        self.fine = Array(f"{key}_fine", "uint8") if fine else None
+        self._fine_bits = _FINE_BITS if fine else 0
+        if self.fine:
+            self.arrays += (self.fine,)
+
+    def read(self) -> Symbol:
+        bits = self._bits_at(self.codes.load())
+        if self.fine:
+            bits += self.fine.load() * (to_int(self.spacing.load()) >> _FINE_BITS)
+        return where(self.codes.load() == 0, 0, from_bits(bits))
+
+    def write(self, value: Symbol, noise: Noise) -> Stores:
+        bits, grid, offset = self._place(value, noise)
+        level = where(bits < self.least, 0, (grid.height + offset) >> (grid.shift - self._fine_bits))
+        codes = {self.codes: level >> _FINE_BITS, self.fine: level & 255} if self.fine else {self.codes: level}
+        return codes | self._scales(grid.top, grid.spacing)
+
+    def rounded(self, value: Symbol, noise: Noise) -> Symbol:
+        """What `write` makes of a value. One that is out of range is left as it is."""
+        bits, grid, offset = self._place(value, noise)
+        on_grid = from_bits((bits + offset) & -(grid.spacing >> self._fine_bits))
+        return where((bits >= self.least) & (bits < self.most), on_grid, value)
+
+    def _place(self, value: Symbol, noise: Noise) -> tuple[Symbol, _Grid, Symbol]:
+        """The value's bits, its block's grid, and what to add to the bits before rounding them down."""
+        bits = minimum(size_bits(value), self.most)
+        grid = _Grid(bits, self.levels, self.least)
+        interval = grid.spacing >> self._fine_bits
+        return bits, grid, interval >> 1 if self.nearest else noise.below(interval)

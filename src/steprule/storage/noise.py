@@ -16,7 +16,7 @@ class Noise:
 
     def __init__(self, t: Symbol) -> None:
         self._seed = _mix(to_int(t)) + POSITION
-        self._fraction = to_real(self._draw()) * 2.0**-32 + 0.5
+        self._shared = self._draw()
 
     def _draw(self) -> Symbol:
         self._seed = _mix(self._seed + _GOLDEN)
@@ -27,7 +27,11 @@ class Noise:
 
     def fraction(self) -> Symbol:
         """From 0 to 1. All callers get the same draw, which is cheaper and leaves each one's rounding unbiased."""
-        return self._fraction
+        return to_real(self._shared) * 2.0**-32 + 0.5
+
+    def below(self, power_of_two: Symbol) -> Symbol:
+        """An integer from 0 up. It takes the low bits of the shared draw, on which `fraction` hardly depends."""
+        return self._shared & (power_of_two - 1)
 
 
 def _top_bits(x: Symbol, count: int) -> Symbol:

@@ -1,13 +1,13 @@
 """How a rule's slots are held: as floats, as bfloat16, or as 8-bit blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from steprule.rules import Slot
-from steprule.storage.array import SMALLEST_NORMAL, Array, Stores, flush
-from steprule.storage.blocks import Linear, Logarithmic
+from steprule.storage.array import SMALLEST_NORMAL, Array, Stores, flush, from_bits, to_bits
+from steprule.storage.blocks import OCTAVE, Linear, SignedLogarithmic, UnsignedLogarithmic, size_bits
 from steprule.storage.halves import pack, read_float
 from steprule.storage.noise import Noise
-from steprule.trace import TENSOR, Symbol, ratio, sqrt
+from steprule.trace import TENSOR, Symbol, maximum, minimum, ordered, sqrt
 
 
 class Floats:
@@ -25,12 +25,20 @@ class Floats:
         return {array: (pack(flush(value), array.dtype) + noise.bits(16)) >> 16}
 
 
-def slot_format(slot: Slot, dtype: str) -> Floats | Linear | Logarithmic:
+Format = Floats | Linear | SignedLogarithmic | UnsignedLogarithmic
+
+
+def slot_format(slot: Slot, dtype: str, precise: bool) -> Format:
     if slot.kind == "scalar":
         return Floats(Array(slot.key, "float64", TENSOR))
     if dtype != "int8":
-        return Floats(Array(slot.key, dtype))
-    return Linear(slot.key) if slot.relative_to else Logarithmic(slot.key, signed=slot.kind == "signed")
+        return Floats(Array(slot.key, "float32" if precise and dtype == "bfloat16" else dtype))
+    if slot.relative_to:
+        return Linear(slot.key)
+    if slot.kind == "signed":
+        return SignedLogarithmic(slot.key)
+    # A running maximum would keep every rounding upwards, and be rounded again until it had one.
+    return UnsignedLogarithmic(slot.key, slot.kind == "square", fine=precise, nearest=bool(slot.maximum_of))
 
 
 class StateFormat:
@@ -38,11 +46,17 @@ class StateFormat:
 
     8-bit state holds a square as its root, and a first moment as its quotient by that root. The quotient is what the
     step is made of, so however the root is rounded, the step cannot blow up.
+
+    A running maximum would record the peaks of another slot's rounding noise, so that slot gets more bits. Such
+    slots are the `precise` ones, which by default follow from the slots that are present.
     """
 
-    def __init__(self, slots: Mapping[str, Slot], dtypes: Mapping[str, str]) -> None:
+    def __init__(self, slots: Mapping[str, Slot], dtypes: Mapping[str, str], precise: Set[str] | None = None) -> None:
         self.slots = slots
-        self.formats = {name: slot_format(slots[name], dtype) for name, dtype in dtypes.items()}
+        if precise is None:
+            precise = {source for name in dtypes if (source := slots[name].maximum_of)}
+        self.precise = precise
+        self.formats = {name: slot_format(slots[name], dtype, name in precise) for name, dtype in dtypes.items()}
         self.arrays = tuple(array for held in self.formats.values() for array in held.arrays)
 
     def read(self, name: str) -> Symbol:
@@ -58,13 +72,42 @@ class StateFormat:
         return value * value if slot.kind == "square" else value
 
     def write(self, values: Mapping[str, Symbol], noise: Noise) -> Stores:
+        coded = [name for name, held in self.formats.items() if not isinstance(held, Floats)]
+        quotients = {name: reference for name in coded if (reference := self.slots[name].relative_to)}
+        stored = {**values, **{name: self._root(name, values[name]) for name in coded}}
+        # A root that is made from its moment, as a variance is, cannot be left behind by it.
+        centered = {name for name, reference in quotients.items() if _uses(values[reference], self.read(name))}
+        for name, reference in quotients.items():
+            if name not in centered:
+                stored[reference] = _keep_up(stored[reference], self.formats[reference].read(), values[name])
+        for name, reference in quotients.items():
+            root, held = stored[reference], self.formats[reference]
+            if name in centered and isinstance(held, UnsignedLogarithmic):
+                # Otherwise the root's rounding would shake the moment, and be counted as variance.
+                root = held.rounded(root, noise)
+            stored[name] = values[name] / root
         stores: Stores = {}
         for name, held in self.formats.items():
-            value, reference = values[name], self.slots[name].relative_to
-            if not isinstance(held, Floats):
-                value = ratio(value, self._root(reference, values[reference])) if reference else self._root(name, value)
-            stores |= held.write(value, noise)
+            stores |= held.write(stored[name], noise)
         return stores
 
     def _root(self, name: str, value: Symbol) -> Symbol:
         return sqrt(value) if self.slots[name].kind == "square" else value
+
+
+def _uses(value: Symbol, source: Symbol) -> bool:
+    return any(symbol is source for symbol in ordered([value]))
+
+
+def _keep_up(root: Symbol, old_root: Symbol, moment: Symbol) -> Symbol:
+    """The root, held back from falling far below the moment that it divides.
+
+    Where the root decays faster, one element's quotient would grow without bound and take its block's scale along.
+    """
+    if _uses(root, old_root):
+        # It stops at half the moment, but is never raised: a fresh gradient may rightly give a larger quotient.
+        lowest = minimum(to_bits(old_root), size_bits(moment) - OCTAVE)
+    else:
+        # State that is being converted has no past to tell by, so it gets a loose bound.
+        lowest = size_bits(moment) - 8 * OCTAVE
+    return from_bits(maximum(size_bits(root), lowest))

@@ -92,27 +92,30 @@ class Settler:
         names = [n for n in slots if n in stored or (n in self.blueprint.recipe.slots and slots[n].kind != "scalar")]
         first_values = {name: float(slots[name].first_value(settings)) for name in names if name not in stored}
         values: Mapping[str, Any] = old
+        target = StateFormat(slots, dict.fromkeys(names, dtype), self.blueprint.state.precise)
         if "int8" in stored.values():
-            held = StateFormat(slots, stored)
+            held = StateFormat(slots, stored, {name for name in stored if f"{slots[name].key}_fine" in old})
             local = {array.key: self._read(old, array) for array in held.arrays}
             codes = [local[array.key] for array in held.arrays if array.key.endswith("_codes")]
             in_order = all(self.host.geometry(array).strides == self.geometry.packed for array in codes)
-            if in_order and {*stored.values(), dtype} == {"int8"} and not any(first_values.values()):
-                return self._fit_or_fill(old, StateFormat(slots, dict.fromkeys(names, dtype)).arrays)
+            # A missing second byte starts at zero, which leaves the value as it is.
+            same_codes = {*stored.values(), dtype} == {"int8"} and held.precise <= target.precise
+            if in_order and same_codes and not any(first_values.values()):
+                return self._fit_or_fill(old, target.arrays)
             if any(slots[name].relative_to not in (None, *stored) for name in stored):
                 raise ValueError("its 8-bit state is incomplete")
             values = self._run({self._plain(name): held.read(name) for name in stored}, local, codes[0])
             for array in held.arrays:
                 del new[array.key]
         if dtype != "int8":
-            arrays = {Array(slots[name].key, dtype): first_values.get(name, 0.0) for name in names}
+            arrays = {target.formats[name].arrays[0]: first_values.get(name, 0.0) for name in names}
             return {array: self._fit_or_fill(values, [array], value)[array] for array, value in arrays.items()}
         return self._encode(values, names, first_values, new)
 
     def _encode(
         self, values: Mapping[str, Any], names: list[str], first_values: dict[str, float], new: dict[str, Any]
     ) -> dict[Array, Any]:
-        blocks = StateFormat(self.rule.state, dict.fromkeys(names, "int8"))
+        blocks = StateFormat(self.rule.state, dict.fromkeys(names, "int8"), self.blueprint.state.precise)
         if len(first_values) == len(names) and not any(first_values.values()):
             return self._fit_or_fill({}, blocks.arrays)
         plain = {}

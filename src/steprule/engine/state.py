@@ -104,31 +104,33 @@ class Settler:
             for key in plain_keys(self.rule):
                 new.pop(key, None)
         values: Mapping[str, Any] = old
+        target = StateFormat(slots, dict.fromkeys(names, dtype), self.blueprint.state.precise)
+        precise = {name for name, slot in slots.items() if f"{slot.key}_fine" in old}
         coded = [name for name, slot in slots.items() if f"{slot.key}_codes" in old]
         if current := [name for name in coded if stored.get(name) == "int8"]:
             # A quotient is decoded with the codes that it was stored against, even if those have been replaced.
             needed = [*current, *filter(None, (slots[name].relative_to for name in current))]
             if not set(needed) <= set(coded):
                 raise ValueError("its 8-bit state is incomplete")
-            held = StateFormat(slots, dict.fromkeys(needed, "int8"))
+            held = StateFormat(slots, dict.fromkeys(needed, "int8"), precise)
             local = {array.key: self._read(old, array) for array in held.arrays}
             codes = [local[array.key] for array in held.arrays if array.key.endswith("_codes")]
             in_order = all(self.host.geometry(array).strides == self.geometry.packed for array in codes)
-            unedited = current == coded and {*stored.values(), dtype} == {"int8"}
+            unedited = current == coded and {*stored.values(), dtype} == {"int8"} and precise <= target.precise
             if in_order and unedited and not any(first_values.values()):
-                return self._fit_or_fill(old, StateFormat(slots, dict.fromkeys(names, dtype)).arrays)
+                return self._fit_or_fill(old, target.arrays)
             values = {**old, **self._run({self._plain(name): held.read(name) for name in current}, local, codes[0])}
-        for array in StateFormat(slots, dict.fromkeys(coded, "int8")).arrays:
+        for array in StateFormat(slots, dict.fromkeys(coded, "int8"), precise).arrays:
             new.pop(array.key, None)
         if dtype != "int8":
-            arrays = {Array(slots[name].key, dtype): first_values.get(name, 0.0) for name in names}
+            arrays = {target.formats[name].arrays[0]: first_values.get(name, 0.0) for name in names}
             return {array: self._fit_or_fill(values, [array], value)[array] for array, value in arrays.items()}
         return self._encode(values, names, first_values, new)
 
     def _encode(
         self, values: Mapping[str, Any], names: list[str], first_values: dict[str, float], new: dict[str, Any]
     ) -> dict[Array, Any]:
-        blocks = StateFormat(self.rule.state, dict.fromkeys(names, "int8"))
+        blocks = StateFormat(self.rule.state, dict.fromkeys(names, "int8"), self.blueprint.state.precise)
         if len(first_values) == len(names) and not any(first_values.values()):
             return self._fit_or_fill({}, blocks.arrays)
         plain = {}

@@ -27,7 +27,7 @@ LOSS_SCALE = 1024.0
 
 class Format(NamedTuple):
     weights: torch.dtype
-    options: dict[str, str]
+    options: dict[str, object]
     optimizer: type[torch.optim.Optimizer] = optim.AdamW
 
 
@@ -37,7 +37,7 @@ FORMATS = {
     "float32 weights, int8 state": Format(torch.float32, {"state_dtype": "int8"}),
     "bfloat16 weights": Format(torch.bfloat16, {}),
     "bfloat16 weights, int8 state": Format(torch.bfloat16, {"state_dtype": "int8"}),
-    "float16 weights": Format(torch.float16, {}),
+    "float16 weights": Format(torch.float16, {"fused": True}),
     "bfloat16 in torch.optim": Format(torch.bfloat16, {}, torch.optim.AdamW),
 }
 

@@ -12,6 +12,7 @@ EXISTS = {
     "Adamax": ("torch", "keras", "optax", "keras_legacy", "textbook"),
     "NAdam": ("torch", "keras", "optax", "keras_legacy", "tf1"),
     "NAdamax": ("torch", "keras", "optax", "keras_legacy"),
+    "Lamb": ("torch", "keras", "optax"),
 }
 
 
@@ -32,6 +33,9 @@ class Recurrence:
         if get("max_grad_value"):
             g = np.clip(g, -get("max_grad_value"), get("max_grad_value"))
         g = -g if get("maximize") else g
+        if self.name == "Lamb":
+            self.t += 1
+            return self.lamb(g, lr, get("eps", 1e-7 if self.convention == "keras" else 1e-6))
         usual_decay = {"torch": 1e-2, "optax": 1e-4}.get(self.convention, 4e-3) if self.name == "AdamW" else 0
         decay = get("weight_decay", usual_decay)
         if get("decoupled_weight_decay", self.name == "AdamW" or self.convention in ("keras", "optax", "textbook")):
@@ -126,6 +130,23 @@ class Recurrence:
     def nadamax(self, g, lr, eps):
         numerator, beta2, _ = self._look_ahead(g)
         return lr * numerator / self._max_norm(g, beta2, eps)
+
+    def lamb(self, g, lr, eps):
+        get = self.settings.get
+        decay = get("weight_decay", 0.01 if self.convention == "torch" else 0)
+        beta1, beta2 = get("betas", (0.9, 0.999))
+        self.m = beta1 * self.m + ((1 - beta1) if get("grad_averaging", True) else 1) * g
+        self.v = beta2 * self.v + (1 - beta2) * g**2
+        B1, B2 = (1 - beta1**self.t, 1 - beta2**self.t) if get("bias_correction", True) else (1, 1)
+        u = self.m / B1 / (np.sqrt(self.v / B2) + eps)
+        if get("decoupled_weight_decay", self.convention == "keras"):
+            self.p = self.p * (1 - lr * decay)
+        else:
+            u = u + decay * self.p
+        sizes = np.linalg.norm(self.p), np.linalg.norm(u)
+        trust = sizes[0] / sizes[1] if all(sizes) and (decay or get("always_adapt", self.convention != "torch")) else 1
+        self.p = self.p - lr * (min(trust, 1) if get("trust_clip") else trust) * u
+        return self.p
 
 
 def rough_gradients(steps, size, seed=0):

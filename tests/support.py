@@ -8,7 +8,8 @@ import textwrap
 import numpy as np
 import torch
 
-NAMES = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax")
+ELEMENTWISE = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax")
+NAMES = (*ELEMENTWISE, "Lamb")
 
 # Every optimizer with every option that changes its kernel.
 VARIANTS = [
@@ -71,6 +72,16 @@ def assert_identical(actual, expected):
 
 def as_float64(tensor):
     return tensor.detach().cpu().double().numpy().copy()
+
+
+def true_weight(optimizer, weight):
+    """With its remainder: the low bits that follow the 16 visible ones."""
+    remainder = optimizer.state[weight].get("weight_remainder")
+    if remainder is None:
+        return weight
+    bits = weight.view(torch.int16)
+    outward = (bits + torch.where(remainder < 0, -1, 1).short()).view(weight.dtype).double() - weight.double()
+    return weight.double() + outward.nan_to_num() * remainder.double().abs() / 2 ** (8 * remainder.itemsize)
 
 
 def drift(actual, expected, start):

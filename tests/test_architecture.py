@@ -10,12 +10,13 @@ import steprule
 SOURCE = Path(steprule.__file__).parent
 # A module may import from its own part and from earlier layers.
 LAYERS = [
-    {"trace", "extras"},
+    {"graph", "extras"},
     {"rules"},
-    {"storage", "formula"},
+    {"storage", "table"},
+    {"program"},
+    {"backends", "equations"},
     {"helptext"},
     {"constructors"},
-    {"kernels"},
     {"engine"},
     {"torch", "numpy", "optax"},
     {"keras"},
@@ -60,9 +61,12 @@ def test_compare_uses_only_the_public_api():
     assert used <= {"compare", "extras", "torch", "numpy", "optax", "keras"}
 
 
-def test_only_the_gpu_launcher_imports_a_framework_below_the_front_ends():
+def test_only_two_back_ends_import_a_framework_below_the_front_ends():
     below = [path for path in MODULES if DEPTH[part_of(path)] <= DEPTH["engine"]]
-    assert [path.name for path in below if FRAMEWORKS & {name[0] for name in imports(path)}] == ["gpu.py"]
+    assert [path.name for path in below if FRAMEWORKS & {name[0] for name in imports(path)}] == [
+        "on_jax.py",
+        "launcher.py",
+    ]
 
 
 def test_each_rule_fits_on_a_screen():

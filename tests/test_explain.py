@@ -21,6 +21,7 @@ def test_the_printed_recurrence_computes_the_real_one(name, convention):
     rule, reference = RULES[name.lower()], Recurrence(name, np.ones(8), convention, **given)
     settings = rule.settings(convention, given)
     values = {**settings, "beta1": 0.9, "beta2": 0.999, "resolution": 0, "sqrt": np.sqrt, "maximum": np.maximum}
+    values |= {"where": np.where, "norm": np.linalg.norm}
     values |= {"p": np.ones(8), **{key: slot.first_value(settings) for key, slot in rule.state.items()}}
     code = recurrence(rule, convention, **given).replace("'", "_new")
     for t, g in enumerate(rough_gradients(10, 8), 1):

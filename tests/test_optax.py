@@ -15,7 +15,7 @@ from recurrences import EXISTS, Recurrence, falling_rate, rough_gradients
 import steprule.optax as ours
 from steprule import RULES, Rule, Slot
 
-NAMES = ("sgd", "adagrad", "rmsprop", "adam", "adamw", "amsgrad", "adamax", "adamaxw", "nadam", "nadamw")
+NAMES = ("sgd", "adagrad", "rmsprop", "adam", "adamw", "amsgrad", "adamax", "adamaxw", "nadam", "nadamw", "lamb")
 START, GRADS = np.linspace(-1, 1, 24), rough_gradients(200, 24)
 
 
@@ -51,6 +51,7 @@ def assert_trees_close(actual, expected, atol=1e-11):
         ("rmsprop", {"decay": 0.8, "eps": 1e-3, "eps_in_sqrt": False, "bias_correction": True}),
         ("adam", {"b2": 0.9, "eps": 1e-4, "eps_root": 1e-6, "nesterov": True}),
         ("adamw", {"weight_decay": lambda count: 1.0 / (1.0 + count)}),
+        ("lamb", {"weight_decay": 0.1, "eps_root": 1e-6}),
         ("amsgrad", {"b1": 0.5, "bias_correction_mu": False, "bias_correction_nu": False}),
     ],
 )

@@ -4,9 +4,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from steprule.formula import recurrence
+from steprule.equations import recurrence
+from steprule.graph.functions import exp, log, maximum, minimum, ratio, sign, sqrt, where
+from steprule.graph.reductions import mean, norm, total
+from steprule.graph.symbols import TraceError
 from steprule.rules import RULES, Rule, Slot
-from steprule.trace import TraceError, exp, log, maximum, minimum, ratio, sign, sqrt, where
 
 __version__ = "0.1.0"
 
@@ -18,11 +20,14 @@ __all__ = [
     "exp",
     "log",
     "maximum",
+    "mean",
     "minimum",
+    "norm",
     "ratio",
     "recurrence",
     "sign",
     "sqrt",
+    "total",
     "where",
 ]
 

@@ -194,6 +194,21 @@ class NAdamax(_LookAhead[Params, Rate]):
     rule: ClassVar[Rule] = RULES["nadamax"]
 
 
+class Lamb(Generic[Params, Rate]):
+    """Adam's direction, scaled for each tensor so that the step is a fixed share of the weight's norm."""
+
+    rule: ClassVar[Rule] = RULES["lamb"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-3, bias_correction: bool = True, betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6, weight_decay: float = 1e-2, grad_averaging: bool = True, *, trust_clip: bool = False,
+        always_adapt: bool = False, maximize: bool = False, foreach: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, fused: bool | None = None, decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
 class ClassMaker(Generic[Base]):
     """A front end's `from_rule`, which gives the optimizer class for any rule: `from_rule(LION)(params, lr=1e-4)`."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from steprule.formula import recurrence
+from steprule.equations import recurrence
 from steprule.rules import RULES, Rule
 from steprule.rules.settings import CONVENTIONS
 

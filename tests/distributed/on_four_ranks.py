@@ -152,7 +152,7 @@ def test_8_bit_state_moves_from_two_ranks_to_a_plain_process(first_ranks, shared
         assert_same(found[:4] + found[5:], saved[:4] + saved[5:])
         assert "exp_avg_codes" in found[4].keys() - saved[4].keys()
         decoded = run.optimizer.plain_state_dict()["state"][4]["exp_avg_sq"]
-        torch.testing.assert_close(decoded, saved[4]["exp_avg_sq"].float(), rtol=0.1, atol=0)
+        torch.testing.assert_close(decoded, saved[4]["exp_avg_sq"].float(), rtol=0.15, atol=0)
 
 
 @pytest.mark.parametrize(

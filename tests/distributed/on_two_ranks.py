@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+from reducing import CASES, expected_run
 from spreading import (
     COMPACT,
     MAX_NORM,
@@ -49,9 +50,10 @@ def mesh():
 
 def spread(engine, name="NAdam", dtype=torch.float64, **settings):
     model = sharded(network(dtype)) if engine == "fsdp2" else DistributedDataParallel(network(dtype))
+    cls = getattr(optim, name) if isinstance(name, str) else optim.from_rule(name)
     if engine == "zero":
-        return model, ZeroRedundancyOptimizer(model.parameters(), getattr(optim, name), **settings)
-    return model, getattr(optim, name)(model.parameters(), **settings)
+        return model, ZeroRedundancyOptimizer(model.parameters(), cls, **settings)
+    return model, cls(model.parameters(), **settings)
 
 
 def ours(optimizer):
@@ -368,3 +370,54 @@ def test_fsdp1_is_refused_state_that_it_cannot_save(dtype, state_dtype):
     model = FullyShardedDataParallel(network(dtype), device_id=torch.device("cpu"))
     with pytest.raises(ValueError, match="cannot save"):
         train(model, optim.NAdam(model.parameters(), state_dtype=state_dtype), [0], share())
+
+
+@every_engine
+@pytest.mark.parametrize("name", CASES)
+def test_a_rule_with_reductions_gives_what_one_process_gives(engine, name, shared_folder):
+    rule, settings, recurrence = CASES[name]
+    model, optimizer = resumed(engine, shared_folder, name=rule, max_grad_norm=MAX_NORM, **settings)
+    alone = network()
+    references = [recurrence(param.detach().numpy()) for param in alone.parameters()]
+    for step in range(6):
+        alone.zero_grad()
+        loss(alone, [step]).backward()
+        nn.utils.clip_grad_norm_(alone.parameters(), MAX_NORM)
+        for param, reference in zip(alone.parameters(), references, strict=True):
+            reference.step(param.grad.numpy())
+            param.data = torch.tensor(reference.p)
+    torch.testing.assert_close(weights(model), weights(alone), rtol=0, atol=1e-11)
+    assert "array path" not in ours(optimizer).explain()
+
+
+@pytest.mark.parametrize("path", ["cpu", "array"])
+@pytest.mark.parametrize("name", CASES)
+def test_reductions_over_uneven_and_empty_shards_on_any_axis(mesh, use_backend, name, path):
+    # The ranks need not take the same path.
+    use_backend(path if dist.get_rank() else "cpu")
+    placed = [((5, 9), 0), ((5, 9), 1), ((1, 4), 0), ((4, 1), 1), ((3, 4, 5), 0), ((7,), 0), ((1,), 0), ((3, 2), None)]
+    placements = [[Replicate() if axis is None else Shard(axis)] for _, axis in placed]
+    starts, grads, expected = expected_run(name, [shape for shape, _ in placed])
+
+    def spread_out(arrays):
+        return [distribute_tensor(torch.tensor(x), mesh, each) for x, each in zip(arrays, placements, strict=True)]
+
+    params = spread_out(starts)
+    optimizer = optim.from_rule(CASES[name][0])(params, **CASES[name][1])
+    for step in grads:
+        for param, grad in zip(params, spread_out(step), strict=True):
+            param.grad = grad
+        optimizer.step()
+    torch.testing.assert_close([p.full_tensor() for p in params], list(map(torch.tensor, expected)), rtol=0, atol=1e-13)
+    if path == "cpu":
+        assert_replicas_agree(states(optimizer))
+
+
+def test_each_stage_takes_one_all_reduce(monkeypatch):
+    model, optimizer = spread("fsdp2", "Lamb", max_grad_norm=1.0)
+    loss(model, [0], share()).backward()
+    sizes, original = [], dist.all_reduce
+    monkeypatch.setattr(dist, "all_reduce", lambda x, **options: sizes.append(x.numel()) or original(x, **options))
+    optimizer.step()
+    # Each norm is added up at two scales.
+    assert sizes == [2, 4 * len(list(model.parameters()))]

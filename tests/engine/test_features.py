@@ -5,7 +5,7 @@ import gc
 
 import pytest
 import torch
-from support import NAMES, assert_identical, label, parameters, randn, run, snapshot, stateful
+from support import ELEMENTWISE, NAMES, assert_identical, label, parameters, randn, run, snapshot, stateful
 
 import steprule.torch as optim
 
@@ -109,7 +109,7 @@ def test_lazy_adam_equals_sparse_adam(backend):
 
 
 @pytest.mark.parametrize(("width", "state_dtype"), [(5, None), (5, "int8"), (128, "int8")])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ELEMENTWISE)
 @pytest.mark.parametrize("path", ["cpu", "array"])
 def test_lazy_touches_only_the_rows_present(use_backend, path, name, width, state_dtype):
     use_backend(path)

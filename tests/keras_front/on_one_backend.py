@@ -9,12 +9,14 @@ import pytest
 from keras_front.models import BACKEND, fit, model_with, only_on
 from numpy.testing import assert_allclose, assert_array_equal
 from own_rules import LION
+from random_rules import EDGE_GRADS, EDGE_WEIGHTS, random_rule
 from recurrences import EXISTS, Recurrence, rough_gradients
+from reducing import CASES, expected_run
 
 import steprule.keras as ours
 from steprule import RULES, Rule
 
-NAMES = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "Nadam")
+NAMES = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "Nadam", "Lamb")
 START, GRADS = np.linspace(-1, 1, 24, dtype=np.float32), rough_gradients(200, 24).astype(np.float32)
 
 if BACKEND == "tensorflow":
@@ -48,6 +50,7 @@ def train(optimizer, grads=GRADS, start=START, dtype="float32"):
             {"learning_rate": keras.optimizers.schedules.CosineDecay(0.01, 200), "momentum": 0.9, "nesterov": True},
         ),
         ("RMSprop", {"rho": 0.8, "momentum": 0.5, "centered": True, "epsilon": 1e-4}),
+        ("Lamb", {"learning_rate": 0.01, "weight_decay": 0.5}),
         ("Adam", {"beta_2": 0.9, "amsgrad": True, "weight_decay": 0.1}),
     ],
 )
@@ -205,7 +208,7 @@ def test_torch_takes_the_fused_kernel_and_keeps_state_in_the_variables_for_any_l
     optimizer.build([keras.Variable(weight)])
     for _ in range(2):
         optimizer.apply([grad])
-    assert [item.path for item in optimizer._fused._engine.plan.items] == ["cpu"]
+    assert [entry.route.path for entry in optimizer._fused._engine.plan.entries] == ["cpu"]
     assert_allclose(optimizer.variables[2].numpy(), 0.19 * grad, rtol=1e-6)
 
 
@@ -234,3 +237,28 @@ def test_mirrored_replicas_match_one_device():
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         mirrored = model_with(ours.Nadam(0.05))
     assert_allclose(fit(mirrored), fit(model_with(ours.Nadam(0.05))), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_rule_with_reductions_matches_its_recurrence(name):
+    (starts, grads, expected), (rule, settings, _) = expected_run(name), CASES[name]
+    variables, optimizer = (
+        [keras.Variable(start, dtype="float32") for start in starts],
+        ours.from_rule(rule)(**settings),
+    )
+    for step in grads:
+        optimizer.apply([keras.ops.convert_to_tensor(grad, "float32") for grad in step], variables)
+    for variable, last in zip(variables, expected, strict=True):
+        assert_allclose(variable.numpy(), last, atol=2e-6)
+    if name == "Anchored":
+        sizes = [float(variable.numpy()) for variable in optimizer.variables if variable.name.endswith("_size")]
+        assert len(set(sizes)) == len(variables)
+
+
+@pytest.mark.parametrize("seed", range(0 if BACKEND == "jax" else 10))
+def test_a_random_rule_agrees_with_numpy_on_edge_values(seed):
+    rule, expected = random_rule(seed)
+    variable, optimizer = keras.Variable(EDGE_WEIGHTS.copy(), dtype="float64"), ours.from_rule(rule)(1.0)
+    optimizer.apply([keras.ops.convert_to_tensor(EDGE_GRADS, "float64")], [variable])
+    for key, values in expected.items():
+        assert_allclose(optimizer.held.arrays[0][key].numpy(), values, rtol=1e-9, atol=1e-12, err_msg=key)

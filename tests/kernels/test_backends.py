@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 import torch
 from recurrences import Recurrence, falling_rate
-from support import NAMES, VARIANTS, as_float64, assert_identical, drift, label, randn, run, snapshot, stateful
+from support import (
+    NAMES,
+    VARIANTS,
+    as_float64,
+    assert_identical,
+    drift,
+    label,
+    randn,
+    run,
+    snapshot,
+    stateful,
+    true_weight,
+)
 
 import steprule.torch as optim
 
@@ -17,16 +29,11 @@ FORMATS = [
     (torch.bfloat16, "int8", 0.04),
     (torch.float16, "bfloat16", 0.01),
 ]
-
-
-def true_weight(optimizer, weight):
-    """With its remainder: the low bits that follow the 16 visible ones."""
-    remainder = optimizer.state[weight].get("weight_remainder")
-    if remainder is None:
-        return weight
-    bits = weight.view(torch.int16)
-    outward = (bits + torch.where(remainder < 0, -1, 1).short()).view(weight.dtype).double() - weight.double()
-    return weight.double() + outward.nan_to_num() * remainder.double().abs() / 2 ** (8 * remainder.itemsize)
+LAMBS = [
+    ("Lamb", {"weight_decay": 0}),
+    ("Lamb", {"bias_correction": False, "grad_averaging": False, "trust_clip": True}),
+    ("Lamb", {"weight_decay": 0.5, "decoupled_weight_decay": True, "maximize": True}),
+]
 
 
 def compare(name, settings, weights, steps, state_dtype=None):
@@ -42,7 +49,7 @@ def compare(name, settings, weights, steps, state_dtype=None):
     return max(drift(true_weight(optimizer, weight), reference.p, start) for weight, reference, start in results)
 
 
-@pytest.mark.parametrize(("name", "settings"), [*VARIANTS, ("NAdamax", {"max_grad_value": 0.5})], ids=label)
+@pytest.mark.parametrize(("name", "settings"), [*VARIANTS, ("NAdamax", {"max_grad_value": 0.5}), *LAMBS], ids=label)
 def test_every_rule_in_float64(backend, name, settings):
     assert compare(name, settings, [randn(2100, dtype=torch.float64).to(backend)], 4) < 1e-12
 

@@ -13,8 +13,9 @@ from support import assert_identical, parameters, python, randn, run
 
 import steprule.numpy
 import steprule.torch as optim
-from steprule.engine.state import Settler
-from steprule.kernels import cpu, threads, vector
+from steprule.backends.cpu import kernel, threads
+from steprule.backends.cpu.launcher import CpuLauncher
+from steprule.engine.planning import planner
 
 ONE_STEP = """
 import numpy as np, steprule.numpy
@@ -26,8 +27,8 @@ print(weights.mean())
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    calls, original = [], cpu.CpuLauncher.run
-    monkeypatch.setattr(cpu.CpuLauncher, "run", lambda *args: calls.append(args[1]) or original(*args))
+    calls, original = [], CpuLauncher.run
+    monkeypatch.setattr(CpuLauncher, "run", lambda *args: calls.append(args[1]) or original(*args))
     return calls
 
 
@@ -35,16 +36,16 @@ def test_many_groups_take_one_call_and_a_schedule_compiles_nothing(kernel_calls)
     optimizer = optim.AdamW([{"params": [randn(9)], "weight_decay": at % 2 / 10} for at in range(200)])
     scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
     run(optimizer, 1)
-    compiled, plan = len(vector._kernels), optimizer._engine.plan
+    compiled, plan = len(kernel._kernels), optimizer._engine.plan
     for _ in range(5):
         scheduler.step()
         run(optimizer, 1)
-    assert (len(kernel_calls), len(vector._kernels)) == (6, compiled) and optimizer._engine.plan is plan
+    assert (len(kernel_calls), len(kernel._kernels)) == (6, compiled) and optimizer._engine.plan is plan
 
 
 def test_clipping_adds_one_read_of_the_gradients(kernel_calls):
     run(optim.AdamW([randn(9), randn(9)], max_grad_norm=1.0), 1)
-    assert [bool(program.stores) for program in kernel_calls] == [False, True]
+    assert [bool(each.stores) for each in kernel_calls] == [False, True]
 
 
 def test_missing_and_replaced_tensors_need_no_new_plan():
@@ -61,8 +62,8 @@ def test_a_late_gradient_has_only_its_own_parameter_examined(monkeypatch):
     for param in parameters(optimizer)[1:]:
         param.grad = randn(9)
     optimizer.step()
-    examined, original = [], Settler.settle
-    monkeypatch.setattr(Settler, "settle", lambda self, *args: examined.append(self.param) or original(self, *args))
+    examined, original = [], planner.fit_state
+    monkeypatch.setattr(planner, "fit_state", lambda *args: examined.append(args) or original(*args))
     run(optimizer, 2)
     assert len(examined) == 1 and sorted(state["step"] for state in optimizer.state.values()) == [2] + [3] * 19
 
@@ -113,7 +114,7 @@ def test_two_threads_may_share_one_optimizer():
 def test_thread_settings_are_kept_and_a_forked_child_can_step():
     program = """
     import multiprocessing, os, torch, steprule.torch as optim
-    from steprule.kernels import threads
+    from steprule.backends.cpu import threads
     weight = torch.zeros(400_000)
     weight.grad = torch.ones_like(weight)
     optimizer = optim.SGD([weight], lr=1.0)
@@ -133,8 +134,8 @@ def test_thread_settings_are_kept_and_a_forked_child_can_step():
 @pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals need the main thread")
 def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch):
     optimizer, twin = (optim.Adam([randn(5), randn(5).double(), randn(4, 4).t()[:2]]) for _ in range(2))
-    expected, original = run(twin, 1), cpu.CpuLauncher.run
-    monkeypatch.setattr(cpu.CpuLauncher, "run", lambda *args: (original(*args), signal.raise_signal(signal.SIGINT))[0])
+    expected, original = run(twin, 1), CpuLauncher.run
+    monkeypatch.setattr(CpuLauncher, "run", lambda *args: (original(*args), signal.raise_signal(signal.SIGINT))[0])
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         run(optimizer, 1)

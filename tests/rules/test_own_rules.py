@@ -59,8 +59,8 @@ def unknown_setting(g, h):
         (torch_function, "sqrt, exp, log"),
         (math_function, "sqrt, exp, log"),
         (method, "sqrt, exp, log"),
-        (reduces, "one element at a time"),
-        (numpy_reduction, "one element at a time"),
+        (reduces, "steprule.total"),
+        (numpy_reduction, "steprule.total"),
         (unknown_setting, "Add it to the rule's defaults"),
     ],
 )
@@ -76,7 +76,7 @@ def test_a_rule_that_cannot_be_traced_is_shown_its_line_and_what_to_write(update
     [
         (lambda g, m: g, {"m": Slot("m")}, "must return: the change, m"),
         (lambda g, velocity: g, {}, "asks for 'velocity'"),
-        (lambda g, m: (g, g), {"m": Slot("m", "scalar")}, "may depend only on"),
+        (lambda g, m: (g, g), {"m": Slot("m", "scalar")}, "cannot hold a number for each element"),
         (lambda g, m: (g, m), {"m": Slot("step")}, "a key of its own"),
         (lambda g, m: (g, m), {"m": Slot("m", when="heavy")}, "unknown setting 'heavy'"),
         (lambda g, m: (g, m), {"m": Slot("m", relative_to="v")}, "relative to a square"),

@@ -8,8 +8,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from steprule.kernels.chunks import ROW, START, STOP, cut
-from steprule.kernels.threads import start_pool
+from steprule.backends.chunks import START, STOP, TABLE_ROW, cut
+from steprule.backends.cpu.threads import start_pool
 
 
 @intrinsic
@@ -24,7 +24,11 @@ def _floats_at(context: Any, address: Any) -> Any:
 def _touch(addresses: Any, chunks: Any, zero: Any) -> None:
     last = addresses.shape[1] - 1
     for at in numba.prange(len(chunks)):
-        row, offset, length = addresses[chunks[at, ROW]], 4 * chunks[at, START], chunks[at, STOP] - chunks[at, START]
+        row, offset, length = (
+            addresses[chunks[at, TABLE_ROW]],
+            4 * chunks[at, START],
+            chunks[at, STOP] - chunks[at, START],
+        )
         g, p = _floats_at(row[0] + offset), _floats_at(row[1] + offset)
         m, v = _floats_at(row[min(2, last)] + offset), _floats_at(row[last] + offset)
         if last == 1:
@@ -43,13 +47,31 @@ def _touch(addresses: Any, chunks: Any, zero: Any) -> None:
                 v[i] += change
 
 
-def touching(arrays: list[list[Any]]) -> Callable[[], None]:
-    """`arrays` holds, for each parameter, its float32 gradient, its weight, and up to two arrays of state."""
+@numba.njit(parallel=True, fastmath=True)
+def _read(addresses: Any, chunks: Any, totals: Any) -> None:
+    for at in numba.prange(len(chunks)):
+        row, offset = addresses[chunks[at, TABLE_ROW]], 4 * chunks[at, START]
+        g, p = _floats_at(row[0] + offset), _floats_at(row[1] + offset)
+        m, v = _floats_at(row[2] + offset), _floats_at(row[3] + offset)
+        total = np.float32(0)
+        for i in range(chunks[at, STOP] - chunks[at, START]):
+            total += g[i] + p[i] + m[i] + v[i]
+        totals[at] = total
+
+
+def touching(arrays: list[list[Any]], reads_first: bool = False) -> Callable[[], None]:
+    """`arrays` holds, for each parameter, its float32 gradient, its weight, and up to two arrays of state.
+
+    `reads_first` adds a pass that only reads all four, as a rule must that takes a norm of its own update.
+    """
     start_pool()
     addresses = np.array([[array.ctypes.data for array in row] for row in arrays])
     chunks = cut(np.array([row[0].size for row in arrays]), 16384)
+    totals = np.zeros(len(chunks), np.float32)
 
     def touch(keep_alive: Any = arrays) -> None:
+        if reads_first:
+            _read(addresses, chunks, totals)
         _touch(addresses, chunks, np.float32(0))
 
     return touch

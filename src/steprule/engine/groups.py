@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from steprule.engine.host import Host
+from steprule.backends.launcher import Scalar
+from steprule.engine.host import Devices
+from steprule.engine.inputs import Group
 from steprule.engine.options import OPTIONS, check_options, check_shared_options, state_dtype_name
-from steprule.kernels.program import setting_columns
-from steprule.rules import Recipe, Rule
-from steprule.rules.settings import check_setting
+from steprule.graph.leaves import Setting
+from steprule.rules import Rule, Variant
+from steprule.rules.settings import ANY, check_setting, is_off
 
 _get_rate = itemgetter("lr")
 
@@ -27,25 +29,31 @@ _REREAD = _Reread()
 
 
 class GroupTable:
-    """`table` has a row of numbers for each group. `on_device` gives the cells that only a device can read cheaply."""
+    """`table` has a row of numbers for each group. `on_device` gives the cells that only a device can read cheaply.
 
-    def __init__(self, rule: Rule, host: Host, defaults: Mapping[str, Any]) -> None:
-        self._rule, self._host, self._defaults = rule, host, defaults
-        self._columns = {(name, index): at for at, (_, name, index) in enumerate(setting_columns(rule.numbers))}
+    Each step compares the groups with what was last read from them, and reads again only what has changed. The rates
+    are compared apart from the rest, because schedules change them on every step.
+    """
+
+    def __init__(self, rule: Rule, devices: Devices, defaults: Mapping[str, Any]) -> None:
+        self._rule, self._is_on_device, self._defaults = rule, devices.is_on_device, defaults
+        self._columns = {setting: at for at, setting in enumerate(rule.number_leaves)}
         watched = (*rule.defaults(defaults["convention"]), *OPTIONS, "convention", "differentiable")
         self._names = tuple(name for name in watched if name != "lr" and name in defaults)
-        self._get_row = itemgetter(*self._names)
+        self._get_others = itemgetter(*self._names)
         self.reset(0)
 
     def reset(self, count: int) -> None:
         """Forgets all that was read."""
         self.table = np.zeros((count, len(self._columns)))
         self._address = self.table.ctypes.data
-        self.on_device: dict[tuple[int, int], Any] = {}
-        self.settings: list[dict[str, Any]] = [{} for _ in range(count)]
-        self.recipes: list[Any] = [None] * count
-        self._rates: list[Any] = [_REREAD] * count
-        self._rows: list[tuple[Any, ...]] = [()] * count
+        self.on_device: dict[tuple[int, int], Scalar] = {}
+        # By the group's index.
+        self.settings: dict[int, dict[str, Any]] = {}
+        self.variants: dict[int, Variant] = {}
+        self._last_rates: list[object] = [_REREAD] * count
+        self._last_others: list[tuple[object, ...]] = [()] * count
+        # It is replaced whenever something changes that a plan depends on.
         self.version = object()
 
     def on_host(self) -> np.ndarray:
@@ -59,99 +67,97 @@ class GroupTable:
     def host_address(self) -> int:
         return self.on_host().ctypes.data if self.on_device else self._address
 
-    def refresh(self, groups: Sequence[dict[str, Any]]) -> None:
-        """Raises for a bad setting. `version` changes with anything that a plan depends on."""
+    def refresh(self, groups: Sequence[Group]) -> None:
+        """Raises for a bad setting."""
         try:
-            rates, rows = list(map(_get_rate, groups)), list(map(self._get_row, groups))
+            rates, others = list(map(_get_rate, groups)), list(map(self._get_others, groups))
         except KeyError:
             for group in groups:
                 group.update({**self._defaults, **group})
             return self.refresh(groups)
-        if len(rows) != len(self._rows):
-            self.reset(len(rows))
-        for at in self._changed(rows):
-            self._read_row(at, rows[at], groups)
-        if self._rates != rates:
+        if len(groups) != len(self._last_others):
+            self.reset(len(groups))
+        for at in self._changed(others):
+            self._read_others(at, others[at], groups)
+        if self._last_rates != rates:
             self._read_rates(rates)
 
-    def _changed(self, rows: list[tuple[Any, ...]]) -> Sequence[int]:
+    def _changed(self, others: list[tuple[object, ...]]) -> Sequence[int]:
+        last = self._last_others
         try:
-            return () if self._rows == rows else [at for at, row in enumerate(rows) if self._rows[at] != row]
+            return () if last == others else [at for at, values in enumerate(others) if last[at] != values]
         except ValueError:
             # An array has taken a tuple's place, and compares element by element.
-            return range(len(rows))
+            return range(len(others))
 
     def _read_rates(self, rates: list[Any]) -> None:
         if not self.on_device and set(map(type, rates)) == {float} and math.isfinite(sum(rates)):
-            self.table[:, 0] = self._rates = rates
+            self.table[:, 0] = self._last_rates = rates
             return
         # If one is refused, those written before it must be read again.
-        self._rates = [_REREAD] * len(rates)
+        self._last_rates = [_REREAD] * len(rates)
         for at, rate in enumerate(rates):
-            if not self._host.is_on_device(rate):
+            if not self._is_on_device(rate):
                 rate = rate.item() if math.prod(getattr(rate, "shape", (0,))) == 1 else rate
-                check_setting("lr", rate)
+                check_setting("lr", rate, ANY)
             self._write(at, "lr", rate)
-        self._rates = list(map(_remembered, rates))
+        self._last_rates = list(map(_remembered, rates))
 
-    def _read_row(self, at: int, row: tuple[Any, ...], groups: Sequence[dict[str, Any]]) -> None:
-        numbers, before = self._rule.numbers, self._rows[at]
+    def _read_others(self, at: int, values: tuple[object, ...], groups: Sequence[Group]) -> None:
+        last = self._last_others[at]
         # If a setting is refused, those written before it must be read again.
-        self._rows[at] = ()
-        changes = [(name, new, old) for name, new, old in zip(self._names, row, before, strict=False) if new is not old]
-        # Whether a number is zero may decide which buffers exist.
-        if before and all(name in numbers and _is_nonzero(new) and _is_nonzero(old) for name, new, old in changes):
-            for name, value, _ in changes:
+        self._last_others[at] = ()
+        changes = {
+            name: (old, new) for name, old, new in zip(self._names, last, values, strict=False) if new is not old
+        }
+        if last and all(self._leaves_variant_alone(name, *change) for name, change in changes.items()):
+            for name, (_, value) in changes.items():
                 self._check_and_write(at, name, value)
                 self.settings[at][name] = value
         else:
             self._read_group(at, groups)
-        self._rows[at] = tuple(map(_remembered, row))
+        self._last_others[at] = tuple(map(_remembered, values))
 
-    def _read_group(self, at: int, groups: Sequence[dict[str, Any]]) -> None:
+    def _leaves_variant_alone(self, name: str, old: object, new: object) -> bool:
+        """Whether a number is zero may decide which buffers exist, and `eps` whether subnormals are kept."""
+        return name in self._rule.numbers and name != "eps" and not is_off(old) and not is_off(new)
+
+    def _read_group(self, at: int, groups: Sequence[Group]) -> None:
         settings = self._rule.settings(groups[at]["convention"], groups[at])
         check_options(settings)
-        check_shared_options(groups[0], settings)
-        if at == 0:
-            for group in groups:
-                check_shared_options(settings, group)
+        for other in groups if at == 0 else groups[:1]:
+            check_shared_options(other, settings)
         settings["state_dtype"] = state_dtype_name(settings["state_dtype"])
         for name in self._rule.numbers.keys() - {"lr"}:
             self._check_and_write(at, name, settings[name])
-        recipe: Recipe = self._rule.recipe(settings)
-        if recipe != self.recipes[at] or _structure(settings) != _structure(self.settings[at]):
+        variant = self._rule.variant(settings)
+        if variant != self.variants.get(at) or _planned_options(settings) != _planned_options(self.settings[at]):
             self.version = object()
-        self.settings[at], self.recipes[at] = settings, recipe
+        self.settings[at], self.variants[at] = settings, variant
 
-    def _check_and_write(self, at: int, name: str, value: Any) -> None:
-        length = self._rule.numbers[name]
+    def _check_and_write(self, at: int, name: str, value: object) -> None:
         parts = value if isinstance(value, tuple | list) else (value,)
-        if not any(map(self._host.is_on_device, parts)):
-            check_setting(name, value, length)
+        if not any(map(self._is_on_device, parts)):
+            check_setting(name, value, self._rule.range_of(name), self._rule.numbers[name])
         self._write(at, name, value)
 
     def _write(self, at: int, name: str, value: Any) -> None:
-        for index, part in enumerate(value if self._rule.numbers[name] else (value,)):
-            cell = (at, self._columns[name, index])
-            if self._host.is_on_device(part):
-                self.table[cell], self.on_device[cell] = math.nan, part
+        for part, number in enumerate(value if self._rule.numbers[name] else (value,)):
+            cell = (at, self._columns[Setting(name, part)])
+            if self._is_on_device(number):
+                self.table[cell], self.on_device[cell] = math.nan, number
             else:
-                self.table[cell] = part.item() if hasattr(part, "item") else part or 0.0
+                self.table[cell] = number.item() if hasattr(number, "item") else number or 0.0
                 self.on_device.pop(cell, None)
 
 
-def _structure(settings: Mapping[str, Any]) -> tuple[Any, ...]:
+def _planned_options(settings: Mapping[str, Any]) -> tuple[object, ...]:
     options = map(settings.get, ("state_dtype", "lazy", "accumulate", "differentiable"))
     return (*options, settings.get("max_grad_norm") is None)
 
 
-def _remembered(value: Any) -> Any:
-    parts = value if type(value) is tuple else (value,)
-    for part in parts:
+def _remembered(value: object) -> object:
+    for part in value if type(value) is tuple else (value,):
         if part is not None and not isinstance(part, int | float | str):
             return _REREAD
     return value
-
-
-def _is_nonzero(value: Any) -> bool:
-    return value is not None and not (isinstance(value, int | float) and value == 0)

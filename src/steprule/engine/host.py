@@ -1,201 +1,146 @@
-"""What the engine needs from an array framework."""
+"""What the engine needs from a framework: a small protocol for each job.
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+A "local" array is one that kernels can use: this process's shard, with complex numbers as pairs of reals.
+"""
 
-from steprule.engine.probe import DTYPE_BITS, EMPTY_ADDRESS, UNUSABLE, Probe
-from steprule.kernels.array import Operations
-from steprule.kernels.chunks import Table
-from steprule.kernels.cpu import CpuLauncher
-from steprule.storage.array import ITEM_BYTES
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
+from steprule.backends.arrays.batched import ForEach
+from steprule.backends.arrays.library import ArrayLibrary, Tensor
+from steprule.backends.chunks import Table
+from steprule.backends.launcher import Launcher, Scalar
+from steprule.engine.geometry import Geometry
+from steprule.engine.planning.probe import Probe
+from steprule.graph.shapes import Shape, Varies
+from steprule.program import Program
+
+# The back end that steps a parameter: the CPU kernel, the Triton kernel, or the framework's own operations.
 Path = Literal["cpu", "gpu", "array"]
 
 
-class Geometry(NamedTuple):
-    """Strides are in elements, and 0 along an axis of one. `dense` means no gaps and no overlap.
+class Arrays(Protocol):
+    """Looks at arrays, and makes them."""
 
-    `packed` are the strides that state and gradients must have: the same, or C order where these are not dense.
-    `order` lists the axes from the widest packed stride to the narrowest.
-    `reach` counts the places from the first element to the last. `run` is the length of the unbroken stretches of a
-    view, or 0 if they do not follow each other in C order.
-    """
+    library: ArrayLibrary
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    packed: tuple[int, ...]
-    size: int
-    dense: bool
-    contiguous: bool
-    order: tuple[int, ...]
-    reach: int
-    run: int
+    def is_array(self, value: object) -> bool: ...
 
+    def local(self, array: Tensor) -> Tensor: ...
 
-class Sharding(NamedTuple):
-    """The process groups over which a parameter is split, and whether it is split only between rows."""
+    def wrap(self, local: Tensor, param: Tensor, varies: Varies) -> Tensor:
+        """The inverse of `local`, for a piece of the state of `param`."""
 
-    groups: tuple[Any, ...]
-    by_rows: bool
+    def geometry(self, local: Tensor) -> Geometry: ...
 
+    def dtype(self, local: Tensor) -> str: ...
 
-@lru_cache(maxsize=4096)
-def geometry(shape: tuple[int, ...], raw_strides: tuple[int, ...]) -> Geometry:
-    size, axes = math.prod(shape), range(len(shape))
+    def address(self, local: Tensor) -> int: ...
 
-    def pack(order: tuple[int, ...]) -> tuple[int, ...]:
-        inner = {axis: math.prod(shape[later] for later in order[at + 1 :]) for at, axis in enumerate(order)}
-        return tuple(inner[axis] if size and shape[axis] > 1 else 0 for axis in axes)
-
-    strides = tuple(raw_strides[axis] if size and shape[axis] > 1 else 0 for axis in axes)
-    order = tuple(sorted(axes, key=lambda axis: -strides[axis]))
-    if pack(order) == strides:
-        return Geometry(tuple(shape), strides, strides, size, True, strides == pack(tuple(axes)), order, size, size)
-    reach = run = 1
-    for axis in reversed(axes):
-        if shape[axis] > 1:
-            unbroken = run == reach == strides[axis]
-            run = run * shape[axis] if unbroken else run if strides[axis] >= reach else 0
-            reach += (shape[axis] - 1) * abs(strides[axis])
-    return Geometry(tuple(shape), strides, pack(tuple(axes)), size, False, False, tuple(axes), reach, run)
-
-
-class Host(ABC):
-    """A "local" array is one that kernels can use: this process's shard, with complex numbers as pairs of reals."""
-
-    xp: Any
-    array_type: type
-    overrides: Operations = {}  # noqa: RUF012
-
-    @abstractmethod
-    def probe(self) -> Probe: ...
-
-    @abstractmethod
-    def threads(self) -> int: ...
-
-    @abstractmethod
-    def state_key(self, position: int, param: Any) -> Hashable: ...
-
-    @abstractmethod
-    def is_array(self, value: Any) -> bool: ...
-
-    @abstractmethod
-    def local(self, array: Any) -> Any: ...
-
-    @abstractmethod
-    def wrap(self, local: Any, param: Any, per_block: bool) -> Any:
-        """The inverse of `local`, for the state of `param`."""
-
-    @abstractmethod
-    def geometry(self, local: Any) -> Geometry: ...
-
-    @abstractmethod
-    def dtype(self, local: Any) -> str: ...
-
-    @abstractmethod
-    def route(self, param: Any, settings: Mapping[str, Any]) -> tuple[Path, str]:
-        """The path that a dense parameter takes, and why."""
-
-    @abstractmethod
-    def address(self, local: Any) -> int: ...
-
-    @abstractmethod
-    def memory_fault(self, local: Any, written: bool) -> str | None:
-        """Why its elements cannot all be read, or written."""
-
-    @abstractmethod
-    def is_plain(self, local: Any) -> bool:
+    def is_plain(self, local: Tensor) -> bool:
         """Whether the memory at its address is all there is to it."""
 
-    @abstractmethod
-    def empty(self, like: Any, dtype: str, shape: tuple[int, ...] | None = None) -> Any:
+    def memory_fault(self, local: Tensor, written: bool) -> str | None:
+        """Why its elements cannot all be read, or written."""
+
+    def empty(self, like: Tensor, dtype: str, shape: Shape | None = None) -> Tensor:
         """On the device of `like`, and with its packed strides unless a shape is given."""
 
-    @abstractmethod
-    def counter(self, value: Any, like: Any, path: Path, copy: bool) -> Any:
-        """`value` as a float64 with no axes, where that path wants it. It is `value` itself if that will do."""
+    def assign(self, target: Tensor, value: Tensor | float) -> None: ...
 
-    @abstractmethod
-    def cast(self, x: Any, dtype: str) -> Any: ...
 
-    @abstractmethod
-    def assign(self, target: Any, value: Any) -> None: ...
+class Gradients(Protocol):
+    """Turns the gradients that users give into ones that kernels can read."""
 
-    @abstractmethod
-    def gradient(self, param: Any, grad: Any) -> Any:
+    def dense(self, param: Tensor, grad: Tensor) -> Tensor:
         """A dense local array."""
 
-    def fill(self, counters: list[Any], value: float) -> None:
-        for counter in counters:
-            self.assign(counter, value)
+    def is_ordinary(self, grad: Tensor) -> bool:
+        """Whether it is dense, and of the framework's own array type."""
 
-    def is_strided(self, array: Any) -> bool:
-        return True
-
-    def is_shared(self, value: Any) -> bool:
-        """Whether it is an array that other processes may see."""
-        return False
-
-    def usable_state(self, state: Mapping[str, Any], weight: Any) -> Mapping[str, Any]:
-        """`state` with sparse arrays made dense, and without arrays that hold no values."""
-        return state
-
-    def is_sparse(self, grad: Any) -> bool:
-        return False
-
-    def sparse_rows(self, grad: Any) -> tuple[Any, Any]:
-        """The distinct rows that a sparse gradient names, in order, and their local values."""
-        raise NotImplementedError
-
-    def hides_sign(self, param: Any) -> bool:
+    def may_hide_sign(self, param: Tensor) -> bool:
         """Whether its gradient could be a negated view that the probe cannot tell from a plain array."""
-        return False
 
-    def launcher(self, path: Path, like: Any, table: Table, sizes: Table) -> Any:
-        return CpuLauncher(table, sizes, self.threads)
+    def is_sparse(self, grad: object) -> bool: ...
 
-    def batched(self, arrays: list[Any]) -> Callable[..., Any] | None:
-        """A function that applies one of torch's operations, by name, to lists of arrays like these."""
-        return None
+    def sparse_rows(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """The distinct rows that a sparse gradient names, in order, and their local values."""
 
-    def is_on_device(self, value: Any) -> bool:
+
+class StateKeeping(Protocol):
+    """How the framework's optimizers keep their state."""
+
+    def key(self, position: int, param: Tensor) -> Hashable:
+        """The parameter's key in the optimizer's `state`."""
+
+    def usable(self, state: Mapping[str, object], weight: Tensor) -> Mapping[str, object]:
+        """`state` with sparse arrays made dense, and without arrays that hold no values."""
+
+    def is_shared(self, value: object) -> bool:
+        """Whether it is an array that other processes may see."""
+
+    def counter(self, value: Scalar, like: Tensor, path: Path, copy: bool = False) -> Tensor:
+        """`value` as a float64 with no axes, where that path wants it. It is `value` itself if that will do."""
+
+    def set_counters(self, counters: list[Tensor], value: float) -> None: ...
+
+
+class Devices(Protocol):
+    """Chooses a back end, and gives the means to run it."""
+
+    def route(self, param: Tensor, settings: Mapping[str, object]) -> tuple[Path, str]:
+        """The path that a dense parameter takes, and why."""
+
+    def probe(self) -> Probe: ...
+
+    def cpu_threads(self) -> int: ...
+
+    def gpu_launcher(self, program: Program, table: Table, scratch: object, like: Tensor) -> Launcher:
+        """`scratch` owns memory that the table points to."""
+
+    def for_each(self, arrays: list[Tensor]) -> ForEach | None:
+        """How to apply an operation to a list of arrays like these, if the framework can."""
+
+    def is_on_device(self, value: object) -> bool:
         """Whether reading this number would wait for a device."""
-        return False
 
-    def sharding(self, param: Any) -> Sharding | None:
-        return None
-
-    def add_up(self, totals: list[tuple[Sharding | None, Any]]) -> Any:
-        """The sum over all processes, given this one's for each batch."""
-        return sum(total for _, total in totals)
-
-    def announce_write(self, params: list[Any]) -> None:  # noqa: B027
+    def announce_write(self, params: list[Tensor]) -> None:
         """Called before these parameters change."""
 
-    def check_memory(self, local: Any, written: bool) -> None:
-        if fault := self.memory_fault(local, written):
-            raise ValueError(fault)
 
-    def describe(self, array: Any, written: bool) -> tuple[int, int]:
-        """The address and layout for the probe, in plain Python."""
-        if not (self.is_array(array) and self.is_plain(array)) or self.memory_fault(array, written):
-            return 0, UNUSABLE
-        shape, dtype = self.geometry(array), self.dtype(array)
-        if dtype not in ITEM_BYTES:
-            return 0, UNUSABLE
-        layout = hash((shape.shape, shape.strides, array.device)) & ~DTYPE_BITS
-        return self.address(array) if shape.size else EMPTY_ADDRESS, layout | (list(ITEM_BYTES).index(dtype) + 1)
+class Split(NamedTuple):
+    """The processes among which a parameter is cut up, and the axis along which it is."""
 
-    def fit(self, local: Any, like: Any, dtype: str, copy: bool = False) -> Any:
-        """`local` with the device and packed strides of `like`, copied only if need be."""
-        fits = not copy and self.dtype(local) == dtype and local.device == like.device
-        if fits and self.is_plain(like):
-            fits = self.is_plain(local) and self.geometry(local).strides == self.geometry(like).packed
-        if fits:
-            return local
-        fitted = self.empty(like, dtype)
-        self.assign(fitted, local)
-        return fitted
+    peers: Hashable
+    axis: int
+
+
+# Empty for a parameter that is replicated. A plain array has None in its place.
+Sharding = tuple[Split, ...]
+
+
+class Processes(Protocol):
+    """Adds up what several processes hold. Each of them must make the same calls in the same order."""
+
+    @property
+    def norm_peers(self) -> Hashable | None:
+        """Those that hold other parameters altogether, and share a norm for clipping with this process."""
+
+    def sharding(self, param: Tensor) -> Sharding | None: ...
+
+    def check_whole(self, param: Tensor, program: Program, clips: bool) -> None:
+        """Raises ValueError if the step needs parts of the parameter that cannot be reached."""
+
+    def add_numbers(self, numbers: Sequence[Scalar], peers: Hashable) -> Sequence[Scalar]: ...
+
+    def add_arrays(self, arrays: Sequence[Tensor], peers: Hashable) -> None:
+        """In place, and in one exchange."""
+
+
+class Host(NamedTuple):
+    arrays: Arrays
+    gradients: Gradients
+    state: StateKeeping
+    devices: Devices
+    # None for a framework that knows only one process.
+    processes: Processes | None = None

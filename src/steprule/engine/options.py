@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from steprule.rules import Rule
-from steprule.rules.settings import check_setting
+from steprule.rules.resolving import resolve
+from steprule.rules.settings import POSITIVE, check_setting
 
 # Of checkpoints. It stands in each group, because some tools keep nothing but groups and state.
 FORMAT_VERSION = 1
@@ -22,7 +23,8 @@ def complete(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     """A group's settings: those given, and the convention's defaults for the rest."""
     settings = {**rule.defaults(given["convention"]), **OPTIONS, "format_version": FORMAT_VERSION, **given}
     settings = plain_settings(rule, settings)
-    rule.check_values(rule.settings(settings["convention"], settings))
+    # As in torch, a group or a schedule may take the rate below zero.
+    resolve(rule, settings["convention"], settings, either_sign=["lr"])
     check_options(settings)
     return settings
 
@@ -61,32 +63,20 @@ def _plain(value: Any, arrays_too: bool) -> Any:
 
 def constructor_defaults(rule: Rule, given: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """`flags` are the front end's own arguments, with their defaults."""
-    known = {*rule.settings(given["convention"], {}), *OPTIONS, *flags, "format_version"}
-    for name in given.keys() - known:
-        raise TypeError(f"{rule.name} got an unexpected keyword argument {name!r}")
-    defaults = complete(rule, {**flags, **given})
-    # As in torch, only the constructor refuses this: a group or a schedule may go below zero.
-    if defaults["lr"] < 0:
-        raise ValueError(f"Invalid learning rate: {defaults['lr']}")
-    if rule.check:
-        rule.check(rule.settings(defaults["convention"], defaults))
-    return defaults
+    own = {*OPTIONS, *flags, "format_version"}
+    arguments = {name: value for name, value in plain_settings(rule, given).items() if name not in own}
+    resolve(rule, given["convention"], arguments, as_arguments=True)
+    return complete(rule, {**flags, **given})
 
 
 def new_group(
     rule: Rule, group: Mapping[str, Any], defaults: Mapping[str, Any], given: Mapping[str, Any], others: Sequence[Any]
 ) -> dict[str, Any]:
     """A group with a convention of its own takes that convention's defaults for whatever the constructor left out."""
-    same = group.get("convention", defaults["convention"]) == defaults["convention"]
-    inherited = (
-        defaults
-        if same
-        else {
-            name: value
-            for name, value in defaults.items()
-            if name in given or name not in rule.numbers.keys() | rule.switches
-        }
-    )
+    inherited = dict(defaults)
+    if group.get("convention", defaults["convention"]) != defaults["convention"]:
+        for name in {*rule.numbers, *rule.switches} - given.keys():
+            inherited.pop(name, None)
     settings = complete(rule, {**inherited, **group})
     if others:
         check_shared_options(others[0], settings)
@@ -107,7 +97,7 @@ def state_dtype_name(dtype: Any) -> str | None:
 
 def check_options(group: Mapping[str, Any]) -> None:
     state_dtype_name(group["state_dtype"])
-    check_setting("max_grad_norm", group["max_grad_norm"])
+    check_setting("max_grad_norm", group["max_grad_norm"], POSITIVE)
     if not hasattr(group["accumulate"], "__index__") or group["accumulate"] < 1:
         raise ValueError(f"Invalid accumulate value: {group['accumulate']!r}. It must be a whole number, 1 or more")
     if group["lazy"] and group["accumulate"] > 1:

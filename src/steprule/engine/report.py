@@ -3,53 +3,56 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
+from steprule.backends.arrays.library import Tensor
 from steprule.engine.engine import Engine
-from steprule.engine.items import Feed, Item
-from steprule.engine.survey import State
+from steprule.engine.inputs import Group, State
+from steprule.engine.planning.gradients import GradientForm, Handling
+from steprule.engine.planning.routing import Route, choose_route
 
 _PATHS = {"cpu": "fused CPU kernel", "gpu": "fused Triton kernel", "array": "array path"}
 
 
-def explain(engine: Engine, groups: Sequence[dict[str, Any]], state: State) -> str:
-    host, table = engine.host, engine.table
+def explain(engine: Engine, groups: Sequence[Group], state: State) -> str:
+    host, table = engine.host, engine.groups
     table.refresh(groups)
-    planned = (
-        {id(item.param): item for item in engine.plan.items if item.alone or item.feed is Feed.ROWS}
-        if engine.plan
-        else {}
-    )
+    # These routes depend on more than the parameter itself, so only the last step can tell.
+    entries = engine.plan.entries if engine.plan else []
+    planned = {
+        id(each.param): each.route for each in entries if each.shares_memory or each.handling is Handling.LAZY_ROWS
+    }
+
+    def describe(param: Tensor, group: int) -> str:
+        variant, settings = table.variants[group], table.settings[group]
+        try:
+            route = planned.get(id(param)) or choose_route(
+                host, engine.programs, param, variant, settings, GradientForm()
+            )
+        except ValueError as error:
+            return f"cannot be stepped ({error})"
+        return _describe(route)
+
     lines, position = [], 0
     for at, group in enumerate(groups):
-        tensors: Counter[str] = Counter()
-        elements: Counter[str] = Counter()
-        state_bytes = 0
+        tensors, elements, state_bytes = Counter[str](), Counter[str](), 0
         for param in group["params"]:
-            try:
-                item = planned.get(id(param)) or engine.router.item(
-                    (position, at, ""), param, table.recipes[at], table.settings[at]
-                )
-                text = _describe(item)
-            except ValueError as error:
-                text = f"cannot be stepped ({error})"
+            text = describe(param, at)
             tensors[text] += 1
             elements[text] += math.prod(param.shape)
-            kept = state.get(host.state_key(position, param)) or {}
-            state_bytes += sum(host.local(value).nbytes for value in kept.values() if host.is_array(value))
+            kept = state.get(host.state.key(position, param)) or {}
+            state_bytes += sum(
+                host.arrays.local(value).nbytes for value in kept.values() if host.arrays.is_array(value)
+            )
             position += 1
-        lines.append(
-            f"group {at}: {engine.rule.name}, convention {group['convention']!r}, {state_bytes:,} bytes of state"
-        )
-        lines += [
-            f"  {count} tensor{'s' * (count != 1)}, {elements[text]:,} elements: {text}"
-            for text, count in tensors.items()
-        ]
+        name = table.variants[at].rule.name
+        lines.append(f"group {at}: {name}, convention {group['convention']!r}, {state_bytes:,} bytes of state")
+        for text, count in tensors.items():
+            lines.append(f"  {count} tensor{'' if count == 1 else 's'}, {elements[text]:,} elements: {text}")
     return "\n".join(lines)
 
 
-def _describe(item: Item) -> str:
-    blueprint = item.blueprint
-    remainder = f" + {blueprint.weight.remainder.dtype} remainder" if blueprint.weight.remainder else ""
-    storage = f"{blueprint.weight_dtype} weights{remainder}, {blueprint.state_dtype} state"
-    return f"{_PATHS[item.path]} ({item.reason}); {storage}"
+def _describe(route: Route) -> str:
+    program = route.program
+    remainder = f" + {program.weight.remainder.dtype} remainder" if program.weight.remainder else ""
+    storage = f"{program.weight_dtype} weights{remainder}, {program.state_dtype} state"
+    return f"{_PATHS[route.path]} ({route.reason}); {storage}"

@@ -35,6 +35,10 @@ DESCRIPTIONS = {
     "Adagrad.lr_decay": "Divides the learning rate by 1 + (t - 1) * lr_decay.",
     "RMSprop.alpha": "The decay rate of the moving averages.",
     "RMSprop.centered": "Divides by the gradient's standard deviation, in place of its root mean square.",
+    "Lamb.bias_correction": "Corrects the moving averages for starting at zero.",
+    "Lamb.grad_averaging": "False adds the whole gradient to the first moment, in place of 1 - beta1 of it.",
+    "Lamb.trust_clip": "Keeps the ratio of the two norms at 1 or below.",
+    "Lamb.always_adapt": "False leaves Adam's step as it is for a tensor without weight decay.",
     # Settings in which conventions differ.
     "eps_at": "Where eps enters the denominator, such as 'inside' or 'outside' the root.",
     "eps_root": "A second constant, added under the root.",

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from steprule.formula import recurrence
+from steprule.equations import recurrence
 from steprule.helptext.arguments import DESCRIPTIONS, SPELLINGS, UNDESCRIBED
 from steprule.helptext.front_ends import FrontEnd
 from steprule.rules import Rule

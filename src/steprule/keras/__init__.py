@@ -19,9 +19,9 @@ with needs_extra("keras"):
         ) from error
 
 from steprule.keras import classes
-from steprule.keras.classes import SGD, Adagrad, Adam, Adamax, AdamW, Nadam, Nadamax, RMSprop
+from steprule.keras.classes import SGD, Adagrad, Adam, Adamax, AdamW, Lamb, Nadam, Nadamax, RMSprop
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Nadam", "Nadamax", "RMSprop", "from_rule", "schedules"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Lamb", "Nadam", "Nadamax", "RMSprop", "from_rule", "schedules"]
 
 # So that `from steprule.keras.schedules import CosineDecay` works too.
 sys.modules[f"{__name__}.schedules"] = schedules

@@ -168,6 +168,13 @@ class Nadamax(_TwoMoments):
     rule = RULES["nadamax"]
 
 
+@_register
+class Lamb(_TwoMoments, keras.optimizers.Lamb):
+    """Adam's direction, scaled for each tensor so that the step is a fixed share of the weight's norm."""
+
+    rule = RULES["lamb"]
+
+
 class _Custom(BackendOptimizer):
     @_passes_given
     def __init__(self, learning_rate: Rate | None = None, **options: Any) -> None:

@@ -5,9 +5,8 @@ from typing import Any
 
 import keras
 
-from steprule.kernels.functional import HALVES
-from steprule.rules import Recipe, Rule
-from steprule.storage.weights import REMAINDER
+from steprule.backends.arrays.functional import shared_slots
+from steprule.rules import Rule, Slot, Variant
 
 _KERAS_NAMES = {"lr": ("learning_rate",), "eps": ("epsilon",), "alpha": ("rho",), "betas": ("beta_1", "beta_2")}
 _MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
@@ -20,6 +19,7 @@ _STOCK_ATTRIBUTES: dict[type, dict[str, str]] = {
     },
     keras.optimizers.Adam: {**_MOMENTS, "max_exp_avg_sq": "_velocity_hats"},
     keras.optimizers.Adamax: {"exp_avg": "_m", "exp_inf": "_u"},
+    keras.optimizers.Lamb: _MOMENTS,
     keras.optimizers.Nadam: {**_MOMENTS, "mu_product": "_u_product"},
 }  # fmt: skip
 
@@ -81,16 +81,19 @@ def dtype_of(variable: Any) -> str:
     return keras.backend.standardize_dtype(variable.dtype)
 
 
-def state_order(recipe: Recipe, variables: Sequence[Any]) -> list[tuple[str, int | None]]:
-    """The key of each state variable, and the index of the weight that it serves, or None for a scalar slot.
+def stepped(variables: Sequence[Any]) -> list[int]:
+    """The indices of the variables that have state."""
+    return [at for at, variable in enumerate(variables) if not getattr(variable, "overwrite_with_gradient", False)]
 
-    It is the stock optimizers' order, so that their saved weights load. Remainders come last.
+
+def state_order(variant: Variant, variables: Sequence[Any]) -> list[tuple[Slot, int | None]]:
+    """The slot of each state variable, and the index of the weight that it serves, or None if it serves them all.
+
+    It is the stock optimizers' order, so that their saved weights load.
     """
-    slots = [recipe.rule.state[name] for name in recipe.slots]
-    stepped = [at for at, variable in enumerate(variables) if not getattr(variable, "overwrite_with_gradient", False)]
-    return [
-        *((slot.key, at) for at in stepped for slot in slots if slot.kind != "scalar" and not slot.when),
-        *((slot.key, at) for slot in slots if slot.kind != "scalar" and slot.when for at in stepped),
-        *((slot.key, None) for slot in slots if slot.kind == "scalar"),
-        *((REMAINDER, at) for at in stepped if dtype_of(variables[at]) in HALVES),
-    ]
+    state, shared, indices = variant.rule.state, shared_slots(variant), stepped(variables)
+    own = [state[name] for name in variant.switched_on if name not in shared]
+    pairs = [(slot, at) for at in indices for slot in own if not slot.when]
+    pairs += [(slot, at) for slot in own if slot.when for at in indices]
+    existing = [(slot, at) for slot, at in pairs if slot.exists_for(len(variables[at].shape))]
+    return [*existing, *((state[name], None) for name in shared)]

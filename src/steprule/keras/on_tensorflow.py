@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from steprule.backends.arrays.library import ArrayLibrary, Operations, Tensor
 from steprule.keras.optimizer import RuleOptimizer, value_of
-from steprule.kernels.functional import Framework
 
 
 def _matched(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,29 +21,33 @@ def _matched(operation: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _TensorFlow(Framework):
-    def cast(self, x: Any, dtype: str) -> Any:
+class _TensorFlow(ArrayLibrary):
+    def cast(self, x: Tensor, dtype: str) -> tf.Tensor:
         # Converting first makes an embedding's IndexedSlices dense, with repeated rows summed.
         return tf.cast(tf.convert_to_tensor(x, dtype_hint=dtype), dtype)
+
+    def bitcast(self, x: tf.Tensor, dtype: str) -> tf.Tensor:
+        return tf.bitcast(x, dtype)
+
+    def overrides(self) -> Operations:
+        return {
+            "ratio": _matched(tf.math.divide_no_nan),
+            "shl": _matched(tf.bitwise.left_shift),
+            "shr": _matched(tf.bitwise.right_shift),
+        }
+
+
+_NUMPY_NAMES = SimpleNamespace(
+    **{name: getattr(tf.math, name) for name in ("abs", "sqrt", "exp", "expm1", "log")},
+    **{name: _matched(getattr(tf, name)) for name in ("maximum", "minimum", "where")},
+    sum=tf.reduce_sum,
+    zeros_like=tf.zeros_like,
+)
 
 
 class BackendOptimizer(RuleOptimizer):
     adds_in_place = True
-    framework = _TensorFlow(
-        SimpleNamespace(
-            **{name: getattr(tf.math, name) for name in ("abs", "sqrt", "exp", "expm1", "log")},
-            **{name: _matched(getattr(tf, name)) for name in ("maximum", "minimum", "where")},
-            zeros_like=tf.zeros_like,
-        ),
-        {
-            "ratio": _matched(tf.math.divide_no_nan),
-            "shl": _matched(tf.bitwise.left_shift),
-            "shr": _matched(tf.bitwise.right_shift),
-            "view": tf.bitcast,
-            "to_bits": lambda x: tf.bitcast(x, tf.int32),
-            "from_bits": lambda bits: tf.bitcast(bits, tf.float32),
-        },
-    )
+    library = _TensorFlow(_NUMPY_NAMES)
 
     def _for_each_variable(self, variables: Sequence[Any], change: Callable[[Any], None]) -> None:
         def on_each_replica(strategy: Any) -> None:

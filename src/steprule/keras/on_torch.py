@@ -9,18 +9,14 @@ import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from steprule.engine.engine import Engine
+from steprule.engine.inputs import StepInputs
 from steprule.engine.options import complete
 from steprule.keras.names import spellings
 from steprule.keras.optimizer import RuleOptimizer
-from steprule.kernels.functional import Framework
-from steprule.kernels.program import STEP
+from steprule.program import STEP
 from steprule.torch.dispatch import outside_compiler
-from steprule.torch.host import TorchHost, device_route
-
-
-class _Torch(Framework):
-    def cast(self, x: Any, dtype: str) -> Any:
-        return torch.as_tensor(x, dtype=getattr(torch, dtype))
+from steprule.torch.host import device_route, torch_host
+from steprule.torch.library import TORCH
 
 
 class _Counter(keras.Variable):
@@ -31,7 +27,7 @@ class _Counter(keras.Variable):
 
 
 class BackendOptimizer(RuleOptimizer):
-    framework = _Torch(torch, TorchHost.overrides)
+    library = TORCH
     _fused: "FusedStep | None" = None
 
     def _configure(self, arguments: dict[str, Any]) -> None:
@@ -88,9 +84,20 @@ class FusedStep:
         for key, counters in self._counters.items():
             for param, counter in zip(self._params, counters.unbind(), strict=True):
                 self._state[param][key] = counter
+        self._widen_own_scalars(optimizer, device)
         words = [word for name, spelling in spellings(optimizer.rule).items() if name != "lr" for word in spelling]
         self._read_attributes = attrgetter("convention", *words)
         self._regroup(optimizer)
+
+    def _widen_own_scalars(self, optimizer: RuleOptimizer, device: torch.device | str) -> None:
+        """A scalar slot that each weight has for itself is a float64 to the engine, so it too goes through a copy."""
+        self._own_scalars, self._own_counters = [], []
+        keys = {slot.key for slot in optimizer.rule.state.values() if slot.kind == "scalar"}
+        for param, tensors in zip(self._params, self._tensors, strict=True):
+            for key in keys & tensors.keys():
+                self._state[param][key] = torch.zeros((), dtype=torch.float64, device=device)
+                self._own_scalars.append(tensors.pop(key))
+                self._own_counters.append(self._state[param][key])
 
     def _regroup(self, optimizer: RuleOptimizer) -> None:
         settings = complete(optimizer.rule, {**optimizer._checked_for_step(), "lr": 0.0})
@@ -101,7 +108,7 @@ class FusedStep:
         ]
         self._attributes = self._read_attributes(optimizer)
         if "_engine" not in vars(self):
-            self._engine = Engine(optimizer.rule, TorchHost(), settings)
+            self._engine = Engine(optimizer.rule, torch_host(), settings)
 
     def __call__(self, optimizer: RuleOptimizer, grads: Any, variables: Any, learning_rate: Any) -> None:
         if any(map(is_not, self._read_attributes(optimizer), self._attributes)):
@@ -110,13 +117,17 @@ class FusedStep:
         for variable, grad in zip(variables, grads, strict=True):
             ordered[places[id(variable)]] = grad
         rate = getattr(learning_rate, "_value", learning_rate)
-        self._groups[0]["lr"] = self._groups[1]["lr"] = rate if self._engine.host.is_on_device(rate) else float(rate)
+        self._groups[0]["lr"] = self._groups[1]["lr"] = (
+            rate if self._engine.host.devices.is_on_device(rate) else float(rate)
+        )
         window = optimizer.gradient_accumulation_steps
         self._counters[STEP.key].copy_(self._iterations // window if window else self._iterations)
         for key, scalar in self._scalars.items():
             self._counters[key].copy_(scalar)
         plan = self._engine.plan
-        self._engine.step(self._groups, self._members, self._params, ordered, self._state)
+        _copy_all(self._own_counters, self._own_scalars)
+        self._engine.step(StepInputs(self._groups, self._members, self._params, ordered, self._state))
+        _copy_all(self._own_scalars, self._own_counters)
         stepped = self._state[self._params[places[id(variables[0])]]]
         for key, scalar in self._scalars.items():
             scalar.copy_(stepped[key])
@@ -130,3 +141,8 @@ class FusedStep:
             for key, tensor in tensors.items():
                 if state[key] is not tensor:
                     tensor.data, state[key] = state[key], tensor
+
+
+def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

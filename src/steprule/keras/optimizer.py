@@ -5,20 +5,14 @@ from typing import Any, ClassVar
 
 import keras
 
-from steprule.keras.names import (
-    dtype_of,
-)
+from steprule.backends.arrays.functional import DELTA, GRAD, WEIGHT, SharedStep
+from steprule.backends.arrays.library import ArrayLibrary
+from steprule.keras.names import dtype_of
 from steprule.keras.settings import KEEP_WIDE
 from steprule.keras.state import StatefulOptimizer
-from steprule.kernels.functional import (
-    DELTA,
-    HALVES,
-    WEIGHT,
-    Framework,
-    Update,
-    refuse_rounded,
-)
 from steprule.rules import Rule
+from steprule.rules.resolving import refuse_rounded
+from steprule.storage.bits import HALVES
 from steprule.storage.weights import REMAINDER
 
 # A step that is weight decay and nothing else.
@@ -26,7 +20,7 @@ _DECAY = Rule("Decay", lambda: 0.0)
 
 
 class RuleOptimizer(StatefulOptimizer):
-    framework: ClassVar[Framework]
+    library: ClassVar[ArrayLibrary]
     # Whether adding to a variable in place is quicker than replacing its value.
     adds_in_place: ClassVar[bool] = False
 
@@ -39,8 +33,8 @@ class RuleOptimizer(StatefulOptimizer):
     def _checked_for_step(self) -> dict[str, Any]:
         settings = self.settings()
         refuse_rounded(self.rule, settings, KEEP_WIDE)
-        for name in set(self.rule.recipe(settings).slots) - set(self.held.slots):
-            raise ValueError(f"{self.rule.state[name].when} cannot be switched on after the optimizer is built")
+        if new := set(self.rule.variant(settings).switched_on) - set(self.held.slots):
+            raise ValueError(f"{self.rule.state[min(new)].when} cannot be switched on after the optimizer is built")
         return {name: value_of(setting) for name, setting in settings.items()}
 
     def _backend_apply_gradients(self, grads: Any, trainable_variables: Any) -> None:
@@ -65,7 +59,7 @@ class RuleOptimizer(StatefulOptimizer):
         settings = _DECAY.settings(
             "keras", {"lr": value_of(self.learning_rate), "weight_decay": value_of(self.weight_decay)}
         )
-        update = Update(_DECAY, self.framework, settings, 1, {}, self.held.scalar_dtype)
+        update = SharedStep(_DECAY, self.library, settings, 1, {}, self.held.scalar_dtype)
         decayed = list(filter(self._use_weight_decay, variables))
         self._for_each_variable(decayed, lambda variable: self._step_variable(update, variable, variable, decays=True))
 
@@ -75,8 +69,8 @@ class RuleOptimizer(StatefulOptimizer):
 
     def _backend_update_step(self, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
         update = self._update_at(learning_rate)
-        new_scalars = update.scalars()
-        # Keras hands its last argument to `update_step`, on each replica. Sharing one Update saves tracing.
+        new_scalars = update.new_scalars()
+        # Keras hands its last argument to `update_step`, on each replica. Sharing one SharedStep saves tracing.
         self._past_stock._backend_update_step(
             grads, trainable_variables, learning_rate if self._runs_in_parts() else update
         )
@@ -85,7 +79,7 @@ class RuleOptimizer(StatefulOptimizer):
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         decays = self._use_weight_decay(variable)
-        if isinstance(learning_rate, Update):
+        if isinstance(learning_rate, SharedStep):
             self._step_variable(learning_rate, gradient, variable, decays)
         else:
             # Decoupled decay is then `_apply_weight_decay`'s job.
@@ -93,7 +87,7 @@ class RuleOptimizer(StatefulOptimizer):
                 self._update_at(learning_rate), gradient, variable, decays and not self.decoupled_weight_decay
             )
 
-    def _update_at(self, learning_rate: Any) -> Update:
+    def _update_at(self, learning_rate: Any) -> SharedStep:
         settings = {**self._checked_for_step(), "lr": value_of(learning_rate)}
         own_decay = getattr(self._apply_weight_decay, "__func__", None) is _OWN_WEIGHT_DECAY
         if not (own_decay or self.decoupled_weight_decay or self.weight_decay is None):
@@ -102,19 +96,20 @@ class RuleOptimizer(StatefulOptimizer):
                 "would decay twice. Pass decoupled_weight_decay=True"
             )
         scalars = {key: variable.value for key, variable in self.held.scalars.items()}
-        return Update(
-            self.rule, self.framework, settings, value_of(self.iterations) + 1, scalars, self.held.scalar_dtype
+        return SharedStep(
+            self.rule, self.library, settings, value_of(self.iterations) + 1, scalars, self.held.scalar_dtype
         )
 
-    def _step_variable(self, update: Update, gradient: Any, variable: Any, decays: bool) -> None:
+    def _step_variable(self, update: SharedStep, gradient: Any, variable: Any, decays: bool) -> None:
         targets = {**self.held.arrays[self._get_variable_index(variable)], WEIGHT: variable}
-        arrays = {key: value_of(target) for key, target in {**targets, "grad": gradient}.items()}
+        arrays = {key: value_of(target) for key, target in {**targets, GRAD: gradient}.items()}
         result = DELTA if self.adds_in_place and REMAINDER not in targets else WEIGHT
-        new = update.tensor(update.step_for(dtype_of(variable), decays, result), arrays)
+        new = update.step_tensor(arrays, dtype_of(variable), len(variable.shape), decays, result)
         if result == DELTA:
             self.assign_add(variable, new.pop(DELTA))
         for key, value in new.items():
-            self.assign(targets[key], value)
+            # A scalar slot may be wider than the arithmetic.
+            self.assign(targets[key], value if value.shape else self.library.cast(value, dtype_of(targets[key])))
 
 
 _OWN_UPDATE_STEP, _OWN_WEIGHT_DECAY = RuleOptimizer.update_step, RuleOptimizer._apply_weight_decay

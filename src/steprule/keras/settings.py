@@ -4,23 +4,15 @@ from typing import Any, ClassVar
 
 import keras
 
-from steprule.keras.names import (
-    in_keras_names,
-    snapshot,
-    spellings,
-    stock_class,
-    take_settings,
-)
-from steprule.kernels.functional import (
-    checked_settings,
-    plain_setting,
-    refuse_rounded,
-)
+from steprule.backends.arrays.functional import resolve_arguments
+from steprule.keras.names import in_keras_names, snapshot, spellings, stock_class, take_settings
 from steprule.rules import Rule
+from steprule.rules.resolving import refuse_rounded
+from steprule.rules.settings import plain_setting
 
 FORMAT_VERSION = 1
 KEEP_WIDE = "Pass it as a Python number, or in a float32 variable"
-_OWN_ATTRIBUTES = ("rule", "framework", "settings", "held")
+_OWN_ATTRIBUTES = ("rule", "library", "settings", "held")
 
 
 class ConfiguredOptimizer(keras.optimizers.Optimizer):
@@ -47,7 +39,7 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):
         if given.get("weight_decay", 0) is None:
             given["weight_decay"] = 0
         present = {name: snapshot(value) for name, value in given.items()}
-        settings = checked_settings(self.rule, convention, present, ["lr"] if callable(given.get("lr")) else [])
+        settings = resolve_arguments(self.rule, convention, present, ["lr"] if callable(given.get("lr")) else [])
         attributes = in_keras_names(self.rule, settings | given)
         rate, decay = attributes.pop("learning_rate"), attributes.pop("weight_decay")
         self._past_stock.__init__(rate if callable(rate) else float(settings["lr"]), **arguments)

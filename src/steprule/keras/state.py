@@ -7,17 +7,11 @@ from typing import Any
 import keras
 from keras.src.saving.keras_saveable import KerasSaveable
 
-from steprule.keras.names import (
-    dtype_of,
-    snapshot,
-    state_order,
-    stock_attributes,
-)
+from steprule.graph.shapes import ELEMENT, TENSOR, shape_of
+from steprule.keras.names import dtype_of, snapshot, state_order, stepped, stock_attributes
 from steprule.keras.settings import ConfiguredOptimizer
-from steprule.kernels.functional import (
-    HALVES,
-)
-from steprule.kernels.program import precision_for
+from steprule.rules import Slot
+from steprule.storage.bits import HALVES, precision_for
 from steprule.storage.weights import REMAINDER
 
 
@@ -58,18 +52,18 @@ class StatefulOptimizer(ConfiguredOptimizer):
         variables = list(variables)
         self._past_stock.build(variables)
         settings, dtypes = self.settings(), list(map(dtype_of, variables))
-        recipe = self.rule.recipe(settings)
-        scalar_dtype = "float64" if "float64" in dtypes else "float32"
-        held = Held(recipe.slots, scalar_dtype, [{} for _ in variables])
-        first_values = {slot.key: snapshot(slot.first_value(settings)) for slot in self.rule.state.values()}
-        for key, at in state_order(recipe, variables):
-            first = first_values.get(key, 0)
+        variant = self.rule.variant(settings)
+        held = Held(variant.switched_on, "float64" if "float64" in dtypes else "float32", [{} for _ in variables])
+        for slot, at in state_order(variant, variables):
+            first = snapshot(slot.first_value(settings))
             initializer = keras.initializers.Constant(first) if first else "zeros"
             if at is None:
-                held.scalars[key] = self.add_variable((), initializer, held.scalar_dtype, name=key)
+                held.scalars[slot.key] = self.add_variable((), initializer, held.scalar_dtype, name=slot.key)
             else:
-                dtype = "int16" if key == REMAINDER else precision_for(dtypes[at])
-                held.arrays[at][key] = self._add_variable_like(variables[at], key, initializer, dtype)
+                held.arrays[at][slot.key] = self._add_slot(slot, variables[at], initializer, held.scalar_dtype)
+        for at in stepped(variables):
+            if dtypes[at] in HALVES:
+                held.arrays[at][REMAINDER] = self._add_variable_like(variables[at], REMAINDER, "zeros", "int16")
         self.held = held
         self._show_state_as_stock()
 
@@ -82,9 +76,19 @@ class StatefulOptimizer(ConfiguredOptimizer):
                 column = [arrays.get(key) for arrays in self.held.arrays]
                 setattr(self, attribute, column if any(each is not None for each in column) else [])
 
+    def _add_slot(self, slot: Slot, weight: Any, initializer: Any, scalar_dtype: str) -> keras.Variable:
+        dtype = scalar_dtype if slot.varies is TENSOR else precision_for(dtype_of(weight))
+        if slot.varies is not ELEMENT:
+            shape = shape_of(slot.varies, tuple(weight.shape))
+            return self.add_variable(shape, initializer, dtype, name=_name_for(weight, slot.key))
+        variable = self._add_variable_like(weight, slot.key, initializer, dtype)
+        if slot.kind == "copy":
+            variable.assign(keras.ops.copy(keras.ops.cast(weight, dtype)))
+        return variable
+
     def _add_variable_like(self, weight: Any, name: str, initializer: Any, dtype: str) -> keras.Variable:
-        name = f"{getattr(weight, 'path', weight.name)}_{name}".replace("/", "_").replace(":", "_")
-        return self.add_variable(weight.shape, initializer, dtype, layout=getattr(weight, "_layout", None), name=name)
+        layout = getattr(weight, "_layout", None)
+        return self.add_variable(weight.shape, initializer, dtype, layout=layout, name=_name_for(weight, name))
 
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
@@ -135,6 +139,10 @@ class StatefulOptimizer(ConfiguredOptimizer):
             target.assign(value)
         for remainder in self._remainders().values():
             remainder.assign(keras.ops.zeros(remainder.shape, "int16"))
+
+
+def _name_for(weight: Any, key: str) -> str:
+    return f"{getattr(weight, 'path', weight.name)}_{key}".replace("/", "_").replace(":", "_")
 
 
 def _without(variables: Sequence[keras.Variable], others: Iterable[keras.Variable]) -> list[keras.Variable]:

@@ -8,7 +8,7 @@ import numpy as np
 from steprule import constructors, helptext
 from steprule.numpy.optimizer import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax", "Optimizer", "RMSprop", "from_rule"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Lamb", "NAdam", "NAdamax", "Optimizer", "RMSprop", "from_rule"]
 
 Params: TypeAlias = Iterable[np.ndarray] | Mapping[str, np.ndarray] | Iterable[dict[str, Any]]
 Rate: TypeAlias = SupportsFloat | Callable[[int], SupportsFloat]
@@ -46,10 +46,14 @@ class NAdamax(constructors.NAdamax[Params, Rate], Optimizer):
     pass
 
 
+class Lamb(constructors.Lamb[Params, Rate], Optimizer):
+    pass
+
+
 class _Custom(constructors.Custom[Params, Rate], Optimizer):
     pass
 
 
 from_rule = constructors.ClassMaker(
-    helptext.NUMPY, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax]
+    helptext.NUMPY, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb]
 )

@@ -1,14 +1,18 @@
-"""NumPy arrays, as the engine needs to see them."""
+"""NumPy as the engine's host."""
 
 import os
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 
-from steprule.engine.host import Geometry, Host, Path, geometry
-from steprule.engine.probe import Probe
-from steprule.kernels.threads import POOL_SIZE
+from steprule.backends.arrays.library import ArrayLibrary, Tensor
+from steprule.backends.cpu.threads import POOL_SIZE
+from steprule.engine.geometry import Geometry, geometry
+from steprule.engine.host import Host, Path
+from steprule.engine.planning.probe import Probe
+from steprule.engine.planning.python_probe import PythonProbe
+from steprule.graph.shapes import ELEMENT, Shape, Varies
 from steprule.numpy.probe import native_probe
 
 # NumPy has no bfloat16, so state holds its bits under a name.
@@ -17,80 +21,123 @@ _NAMES = {np.dtype(name): name for name in ("float64", "float32", "float16", "in
 _NAMES[BFLOAT16_BITS] = "bfloat16"
 
 
-class NumpyHost(Host):
-    xp, array_type = np, np.ndarray
+def numpy_host() -> Host:
+    return Host(NumpyArrays(), NumpyGradients(), NumpyStateKeeping(), NumpyDevices())
 
-    def __init__(self) -> None:
-        # Tools that run several processes on one machine limit threads through this variable.
-        self._threads = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or POOL_SIZE)
 
-    def probe(self) -> Probe:
-        return native_probe() or Probe(self.describe)
+def _local(array: Tensor) -> Tensor:
+    if not isinstance(array, np.ndarray | np.generic):
+        return array
+    array = np.asarray(array)
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
 
-    def threads(self) -> int:
-        return self._threads
 
-    def state_key(self, position: int, param: Any) -> Hashable:
-        return position
+class NumpyArrays:
+    library = ArrayLibrary(np)
+    local = staticmethod(_local)
 
-    def is_array(self, value: Any) -> bool:
+    def is_array(self, value: object) -> bool:
         return isinstance(value, np.ndarray | np.generic)
 
-    def local(self, array: Any) -> Any:
-        if not self.is_array(array):
-            return array
-        array = np.asarray(array)
-        return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
-
-    def wrap(self, local: Any, param: Any, per_block: bool) -> Any:
-        is_complex = param.dtype.kind == "c" and not per_block and local.dtype == param.real.dtype
+    def wrap(self, local: np.ndarray, param: np.ndarray, varies: Varies) -> np.ndarray:
+        is_complex = param.dtype.kind == "c" and varies is ELEMENT and local.dtype == param.real.dtype
         return local.view(param.dtype)[..., 0] if is_complex else local
 
-    def geometry(self, local: Any) -> Geometry:
+    def geometry(self, local: np.ndarray) -> Geometry:
         size = local.itemsize
         return geometry(local.shape, tuple(-1 if stride % size else stride // size for stride in local.strides))
 
-    def dtype(self, local: Any) -> str:
+    def dtype(self, local: np.ndarray) -> str:
         return _NAMES.get(local.dtype) or str(local.dtype)
 
-    def route(self, param: Any, settings: Mapping[str, Any]) -> tuple[Path, str]:
-        return "cpu", "dense arrays"
-
-    def address(self, local: Any) -> int:
+    def address(self, local: np.ndarray) -> int:
         return local.ctypes.data
 
-    def is_plain(self, local: Any) -> bool:
+    def is_plain(self, local: np.ndarray) -> bool:
         return type(local) is np.ndarray
 
-    def is_shared(self, value: Any) -> bool:
+    def memory_fault(self, local: np.ndarray, written: bool) -> str | None:
+        return "it is read-only" if written and not local.flags.writeable else None
+
+    def empty(self, like: np.ndarray, dtype: str, shape: Shape | None = None) -> np.ndarray:
+        # A weight may have a bfloat16 of its own, from ml_dtypes.
+        own = like.dtype if like.dtype.name == "bfloat16" else BFLOAT16_BITS
+        kind = own if dtype == "bfloat16" else np.dtype(dtype)
+        if shape is not None:
+            return np.empty(shape, kind)
+        return np.empty_like(like, kind, "K" if self.geometry(like).dense else "C", subok=False)
+
+    def assign(self, target: np.ndarray, value: Tensor) -> None:
+        from_bits, to_bits = getattr(value, "dtype", None) == BFLOAT16_BITS, target.dtype == BFLOAT16_BITS
+        if from_bits and not to_bits:
+            value = (value.view(np.int16).astype(np.int32) << 16).view(np.float32)
+        elif to_bits and not from_bits:
+            target, value = target.view(np.int16), (np.asarray(value, np.float32).view(np.int32) + 0x8000) >> 16
+        target[...] = value
+
+
+class NumpyGradients:
+    def dense(self, param: np.ndarray, grad: np.ndarray) -> np.ndarray:
+        return _local(grad)
+
+    def is_ordinary(self, grad: np.ndarray) -> bool:
+        return type(grad) is np.ndarray
+
+    def may_hide_sign(self, param: np.ndarray) -> bool:
+        return False
+
+    def is_sparse(self, grad: object) -> bool:
+        return False
+
+    def sparse_rows(self, grad: np.ndarray) -> NoReturn:
+        raise TypeError("NumPy has no sparse arrays")
+
+
+class NumpyStateKeeping:
+    def key(self, position: int, param: np.ndarray) -> Hashable:
+        return position
+
+    def usable(self, state: Mapping[str, object], weight: np.ndarray) -> Mapping[str, object]:
+        return state
+
+    def is_shared(self, value: object) -> bool:
         if not (isinstance(value, np.ndarray) and value.flags.writeable):
             return False
         while isinstance(value, np.ndarray):
             value = value.base
         return value is not None
 
-    def memory_fault(self, local: Any, written: bool) -> str | None:
-        return "it is read-only" if written and not local.flags.writeable else None
-
-    def empty(self, like: Any, dtype: str, shape: tuple[int, ...] | None = None) -> Any:
-        kind = dtype if dtype != "bfloat16" else like.dtype if like.dtype.name == dtype else BFLOAT16_BITS
-        if shape is not None:
-            return np.empty(shape, kind)
-        return np.empty_like(like, kind, "K" if self.geometry(like).dense else "C", subok=False)
-
-    def counter(self, value: Any, like: Any, path: Path, copy: bool) -> Any:
+    def counter(self, value: Tensor, like: np.ndarray, path: Path, copy: bool = False) -> np.ndarray:
         usable = type(value) is np.ndarray and value.dtype == np.float64 and not value.ndim and value.flags.writeable
         return value if usable and not copy else np.array(value, np.float64).reshape(())
 
-    def cast(self, x: Any, dtype: str) -> Any:
-        return np.asarray(x).astype(dtype, copy=False)
+    def set_counters(self, counters: list[np.ndarray], value: float) -> None:
+        for counter in counters:
+            counter[...] = value
 
-    def assign(self, target: Any, value: Any) -> None:
-        if getattr(value, "dtype", None) == BFLOAT16_BITS != target.dtype:
-            value = (value.view(np.int16).astype(np.int32) << 16).view(np.float32)
-        if target.dtype == BFLOAT16_BITS != getattr(value, "dtype", None):
-            target, value = target.view(np.int16), (np.asarray(value, np.float32).view(np.int32) + 0x8000) >> 16
-        target[...] = value
 
-    def gradient(self, param: Any, grad: Any) -> Any:
-        return self.local(grad)
+class NumpyDevices:
+    def __init__(self) -> None:
+        # Tools that run several processes on one machine limit threads through this variable.
+        self._threads = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or POOL_SIZE)
+
+    def route(self, param: np.ndarray, settings: Mapping[str, object]) -> tuple[Path, str]:
+        return "cpu", "dense arrays"
+
+    def probe(self) -> Probe:
+        return native_probe() or PythonProbe(NumpyArrays())
+
+    def cpu_threads(self) -> int:
+        return self._threads
+
+    def gpu_launcher(self, *details: object) -> NoReturn:
+        raise TypeError("NumPy has no GPU arrays")
+
+    def for_each(self, arrays: list[np.ndarray]) -> None:
+        return None
+
+    def is_on_device(self, value: object) -> bool:
+        return False
+
+    def announce_write(self, params: list[np.ndarray]) -> None:
+        """NumPy has no autograd to tell."""

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from steprule.engine import checkpoint, report
+from steprule.engine.allocation import FLOATS, check_memory
 from steprule.engine.engine import Engine
+from steprule.engine.inputs import StepInputs, naming, parameter_name
 from steprule.engine.interrupts import uninterrupted
-from steprule.engine.items import naming, parameter_name
 from steprule.engine.options import constructor_defaults, new_group, plain_settings
-from steprule.engine.state import FLOATS
 from steprule.numpy import archive
 from steprule.numpy.aliasing import WeightMemory
-from steprule.numpy.host import NumpyHost
+from steprule.numpy.host import numpy_host
 from steprule.rules import Rule
 
 _TORCH_MODES = ("foreach", "fused", "capturable")
@@ -46,7 +46,7 @@ class Optimizer:
         self.param_groups: list[dict[str, Any]] = []
         self.state: dict[int, dict[str, Any]] = {}
         self._schedules: dict[int, Any] = {}
-        self._engine = Engine(self.rule, NumpyHost(), _at_start(self.defaults))
+        self._engine = Engine(self.rule, numpy_host(), _at_start(self.defaults))
         self._note_order([])
         params = params if isinstance(params, Mapping) else list(params)
         if not params:
@@ -57,17 +57,17 @@ class Optimizer:
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         self._follow_order()
         group = new_group(self.rule, _at_start(param_group), _at_start(self.defaults), self._given, self.param_groups)
-        params, index, host = group["params"], len(self.param_groups), self._engine.host
+        params, index, arrays = group["params"], len(self.param_groups), self._engine.host.arrays
         if isinstance(params, Mapping):
             group["param_names"], params = list(params), params.values()
         group["params"], group["updates"] = [params] if isinstance(params, np.ndarray) else list(params), 0
         for at, param in enumerate(group["params"]):
             with naming(parameter_name(group, index, at)):
-                if not isinstance(param, np.ndarray) or host.dtype(host.local(param)) not in FLOATS:
+                if not isinstance(param, np.ndarray) or arrays.dtype(arrays.local(param)) not in FLOATS:
                     raise ValueError(
                         f"it must be a NumPy array of floats, not {getattr(param, 'dtype', type(param).__name__)}"
                     )
-                host.check_memory(param, written=True)
+                check_memory(arrays, param, written=True)
         identities = set(map(id, group["params"]))
         if len(identities) < len(group["params"]) or not identities.isdisjoint(self._identities()):
             raise ValueError("an array is listed twice: list it once, and add up its gradients")
@@ -143,19 +143,20 @@ class Optimizer:
             groups[index]["lr"] = float(schedule(updates))
         # A schedule depends on this count, so Ctrl-C must not come between it and the step.
         with np.errstate(all="ignore"), uninterrupted() if self._schedules else nullcontext():
-            groups[0]["updates"] = updates + self._engine.step(groups, members, params, grads, self.state, flush=flush)
+            inputs = StepInputs(groups, members, params, grads, self.state)
+            groups[0]["updates"] = updates + self._engine.step(inputs, flush=flush)
         if plan is None or self._engine.plan is not plan:
             self._last_state = dict(self.state)
 
     @property
     def grad_norm(self) -> float | None:
         """With `max_grad_norm`, the norm before clipping at the last update."""
-        return self._engine.grad_norm
+        return self._engine.decisions.grad_norm
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped for a norm that was not finite."""
-        return self._engine.skipped_steps()
+        return self._engine.decisions.skipped_steps()
 
     def explain(self) -> str:
         """For each group: the rule, the convention, the path taken and why, and the bytes of state."""
@@ -174,13 +175,13 @@ class Optimizer:
     @np.errstate(all="ignore")
     def plain_state_dict(self) -> dict[str, Any]:
         """A copy of `state_dict()` with state as plain floats, whatever the storage format."""
-        return checkpoint.plain(self.rule, self._engine.router, self.param_groups, self.state_dict())
+        return checkpoint.plain(self._engine, self.param_groups, self.state_dict())
 
     @np.errstate(all="ignore")
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Checks all of it first, then takes a copy."""
         params = self._follow_order()
-        groups, states = checkpoint.restore(self.rule, self._engine.router, self.param_groups, state_dict)
+        groups, states = checkpoint.restore(self._engine, self.param_groups, state_dict)
         for index, (live, group) in enumerate(zip(self.param_groups, groups, strict=True)):
             if group.pop("param_names", None) not in (None, names := live.get("param_names")) and names:
                 raise ValueError(
@@ -201,11 +202,11 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         self._follow_order()
         kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return {**kept, "_engine": self._engine.bad_norms}
+        return {**kept, "_engine": self._engine.decisions.bad_norms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _engine=Engine(self.rule, NumpyHost(), _at_start(state["defaults"])))
-        self._engine.bad_norms = state["_engine"]
+        vars(self).update(state, _engine=Engine(self.rule, numpy_host(), _at_start(state["defaults"])))
+        self._engine.decisions.bad_norms = state["_engine"]
         self._note_order(self._all_params())
 
 

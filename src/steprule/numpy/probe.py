@@ -4,8 +4,16 @@ from functools import cache
 
 import numpy as np
 
-from steprule.engine.probe import DTYPE_BITS, EMPTY_ADDRESS, TYPE_OFFSET, UNUSABLE, NativeProbe, has_cpython_lists, mix
-from steprule.kernels.native import peek32, peek64, poke64
+from steprule.backends.cpu.native import peek32, peek64, poke64
+from steprule.engine.planning.probe import (
+    DTYPE_BITS,
+    EMPTY_ADDRESS,
+    TYPE_OFFSET,
+    UNUSABLE,
+    NativeProbe,
+    has_cpython_lists,
+    mix,
+)
 
 _HEAD = object.__basicsize__
 _DATA, _AXES, _SIZES, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEAD, _HEAD + 56, 8)

@@ -143,6 +143,16 @@ def nadamax(
     return _moments("nadamax", convention, learning_rate, b1, b2, eps)
 
 
+def lamb(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, eps_root: Number = None,
+    weight_decay: Rate = None, mask: Any = None, *, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Adam's direction, scaled for each tensor so that the step is a fixed share of the weight's norm."""
+    return _moments(
+        "lamb", convention, learning_rate, b1, b2, eps, None, mask, eps_root=eps_root, weight_decay=weight_decay
+    )
+
+
 def _moments(
     name: str, convention: str, lr: Rate, b1: Number, b2: Number, eps: Number, mu_dtype: DType = None, mask: Any = None,
     **settings: Any,

@@ -6,15 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from steprule.kernels.array import Evaluator
-from steprule.kernels.eager import library_operations
-from steprule.kernels.functional import Framework
-from steprule.storage.array import MAGNITUDE_BITS, Array
+from steprule.backends.arrays.evaluator import Evaluator
+from steprule.backends.arrays.on_jax import JAX
+from steprule.graph.leaves import Array
+from steprule.graph.symbols import Symbol
+from steprule.storage.bits import MAGNITUDE_BITS
 from steprule.storage.halves import pack, unpack
 from steprule.storage.weights import REMAINDER, WeightFormat
-from steprule.trace import Symbol
 
-_OPERATIONS = library_operations(Framework(jnp), "float32")
 _EXACT, _PACKED = Array("exact", "float32").load(), Array("packed", "int32").load()
 
 
@@ -56,7 +55,7 @@ def _bits(half: jax.Array) -> jax.Array:
 
 
 def _evaluate(symbol: Symbol, leaves: Mapping[Symbol, jax.Array]) -> jax.Array:
-    return Evaluator([symbol])(_OPERATIONS, dict(leaves))[0]
+    return Evaluator([symbol])(JAX, "float32", dict(leaves))[0]
 
 
 @jax.custom_jvp

@@ -1,6 +1,7 @@
 """A rule as a GradientTransformation."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,19 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from steprule.kernels.functional import (
+from steprule.backends.arrays.functional import (
     DELTA,
-    HALVES,
+    GRAD,
     WEIGHT,
-    Framework,
-    Update,
-    checked_settings,
+    SharedStep,
     needs_count,
-    plain_setting,
-    refuse_rounded,
+    resolve_arguments,
+    shared_slots,
 )
+from steprule.backends.arrays.on_jax import JAX
+from steprule.graph.shapes import ELEMENT, TENSOR, shape_of
 from steprule.optax.halves import exact_weight, update_and_remainder
-from steprule.rules import Rule
+from steprule.rules import Rule, Slot
+from steprule.rules.resolving import refuse_rounded
+from steprule.rules.settings import plain_setting
+from steprule.storage.bits import HALVES
 from steprule.storage.weights import REMAINDER
 
 _PRECISIONS = {np.dtype(name): np.finfo(name).dtype.name for name in ("float32", "float64", "complex64", "complex128")}
@@ -30,6 +34,7 @@ _KEEP_WIDE = "Pass it as a Python number or in float32, and give optax.inject_hy
 class RuleState(NamedTuple):
     """`slots` and `scalars` are by torch's state keys. Each slot is a tree like the parameters.
 
+    `scalars` has the scalar slots that are the same for all parameters.
     `count` is None where neither the rule nor a schedule needs it.
     `remainder` has the bits that rounding took from each 16-bit weight.
     """
@@ -59,7 +64,7 @@ def transformation(
     refuse_rounded(rule, given, _KEEP_WIDE)
     given = {name: plain_setting(value) for name, value in given.items() if value is not None}
     unknowable = [name for name in given.keys() & rule.numbers if not _is_known(given[name])]
-    stepper = Stepper(rule, checked_settings(rule, convention, given, unknowable), mask, slot_dtypes or {})
+    stepper = Stepper(rule, resolve_arguments(rule, convention, given, unknowable), mask, slot_dtypes or {})
     return RuleTransformation(stepper.init, stepper.update)
 
 
@@ -80,9 +85,9 @@ class Stepper:
         """With each schedule replaced by its value after `count` updates."""
 
         def now(number: Any) -> Any:
-            return (
-                tuple(map(now, number)) if isinstance(number, tuple) else number(count) if callable(number) else number
-            )
+            if isinstance(number, tuple):
+                return tuple(map(now, number))
+            return number(count) if callable(number) else number
 
         settings = {name: now(value) for name, value in self.settings.items()}
         refuse_rounded(self.rule, settings, _KEEP_WIDE)
@@ -97,13 +102,16 @@ class Stepper:
 
     def init(self, params: Any) -> RuleState:
         slots, scalars = {}, {}
-        for name in self.rule.recipe(self.settings).slots:
+        variant = self.rule.variant(self.settings)
+        shared = shared_slots(variant)
+        for name in variant.switched_on:
             slot = self.rule.state[name]
             first = slot.first_value(self.settings)
-            if slot.kind == "scalar":
+            if name in shared:
                 scalars[slot.key] = jnp.asarray(first, _scalar_dtype())
             else:
-                slots[slot.key] = _filled(params, first, self._slot_dtypes.get(slot.key))
+                make = partial(_first_state, slot, first=first, dtype=self._slot_dtypes.get(slot.key))
+                slots[slot.key] = jax.tree.map(make, params)
         counts = needs_count(self.rule, self.settings) or self.scheduled()
         return RuleState(jnp.zeros((), jnp.int32) if counts else None, slots, scalars, _new_remainder(params))
 
@@ -118,24 +126,24 @@ class Stepper:
         decays = [True] * len(grads) if self._mask is None else tree.flatten_up_to(self.decays(updates))
         count = None if state.count is None else optax.safe_increment(state.count)
         t = 1 if count is None else count
-        update = Update(self.rule, _JAX, self.settings_at(state.count), t, state.scalars, _scalar_dtype())
+        update = SharedStep(self.rule, JAX, self.settings_at(state.count), t, state.scalars, _scalar_dtype())
         deltas = list(absent)
         for at, grad in enumerate(grads):
             if grad is not None:
                 old = {key: column[at] for key, column in columns.items()}
-                new = self._step_leaf(update, {**old, "grad": grad, WEIGHT: weights[at]}, bool(decays[at]))
+                new = self._step_leaf(update, {**old, GRAD: grad, WEIGHT: weights[at]}, bool(decays[at]))
                 deltas[at] = new.pop(DELTA)
                 for key, value in new.items():
                     columns[key][at] = value if value.dtype == old[key].dtype else value.astype(old[key].dtype)
         return tree.unflatten(deltas), RuleState(
             count,
             {key: tree.unflatten(columns[key]) for key in state.slots},
-            {key: jnp.asarray(value, state.scalars[key].dtype) for key, value in update.scalars().items()},
+            {key: jnp.asarray(value, state.scalars[key].dtype) for key, value in update.new_scalars().items()},
             tree.unflatten(columns[REMAINDER]) if has_remainder else state.remainder,
         )
 
-    def _step_leaf(self, update: Update, arrays: dict[str, Any], decays: bool) -> dict[str, Any]:
-        grad, weight, remainder = arrays["grad"], arrays[WEIGHT], arrays[REMAINDER]
+    def _step_leaf(self, update: SharedStep, arrays: dict[str, Any], decays: bool) -> dict[str, Any]:
+        grad, weight, remainder = arrays[GRAD], arrays[WEIGHT], arrays[REMAINDER]
         if weight is None and remainder is not None:
             raise ValueError("this optimizer needs the parameters, because they have 16 bits: pass them to update")
         if weight is None or jnp.result_type(weight).name not in HALVES:
@@ -152,28 +160,15 @@ class Stepper:
             new[DELTA], new[REMAINDER] = update_and_remainder(weight, exact + new[DELTA], dtype)
         return new
 
-    def _step_unrounded(self, update: Update, arrays: dict[str, Any], decays: bool) -> dict[str, Any]:
-        grad, weight = arrays["grad"], arrays[WEIGHT]
+    def _step_unrounded(self, update: SharedStep, arrays: dict[str, Any], decays: bool) -> dict[str, Any]:
+        grad, weight = arrays[GRAD], arrays[WEIGHT]
         dtype = _working_dtype(grad if weight is None else weight)
-        step = update.step_for(_PRECISIONS[dtype], decays, DELTA)
+        details = (_PRECISIONS[dtype], jnp.ndim(grad), decays, DELTA)
         if dtype.kind != "c" or self.settings["convention"] == "optax":
-            return update.tensor(step, arrays)
+            return update.step_tensor(arrays, *details)
         # As in torch, a complex number is a pair of reals.
-        real, imaginary = (update.tensor(step, jax.tree.map(part, arrays)) for part in (jnp.real, jnp.imag))
-        return jax.tree.map(jax.lax.complex, real, imaginary)
-
-
-class _Jax(Framework):
-    def cast(self, x: Any, dtype: str) -> Any:
-        return super().cast(x, jnp.promote_types(dtype, x.dtype).name if jnp.iscomplexobj(x) else dtype)
-
-
-def _multiply(a: Any, b: Any) -> Any:
-    """As in optax, the square of a complex number is that of its modulus."""
-    return (a.conj() * a).real if a is b and jnp.iscomplexobj(a) else a * b
-
-
-_JAX = _Jax(jnp, {"mul": _multiply}, jax.jit)
+        new = update.step_tensor(jax.tree.map(_as_pairs, {**arrays, GRAD: jnp.asarray(grad, dtype)}), *details)
+        return {key: jax.lax.complex(x[..., 0], x[..., 1]) if x.ndim else x for key, x in new.items()}
 
 
 def _scalar_dtype() -> str:
@@ -185,8 +180,21 @@ def _working_dtype(weight: Any) -> Any:
     return dtype if dtype in _PRECISIONS else np.dtype("float32")
 
 
-def _filled(params: Any, value: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda weight: jnp.full_like(weight, value, dtype or _working_dtype(weight)), params)
+def _first_state(slot: Slot, weight: Any, first: Any, dtype: Any) -> jax.Array | None:
+    if not slot.exists_for(jnp.ndim(weight)):
+        return None
+    if slot.varies is TENSOR:
+        return jnp.asarray(first, _scalar_dtype())
+    dtype = dtype or _working_dtype(weight)
+    if slot.kind == "copy":
+        return jnp.array(weight, dtype)
+    if slot.varies is ELEMENT:
+        return jnp.full_like(weight, first, dtype)
+    return jnp.full(shape_of(slot.varies, jnp.shape(weight)), first, jnp.finfo(dtype).dtype)
+
+
+def _as_pairs(x: Any) -> Any:
+    return jnp.stack([jnp.real(x), jnp.imag(x)], axis=-1) if jnp.iscomplexobj(x) else x
 
 
 def _new_remainder(params: Any) -> Any:

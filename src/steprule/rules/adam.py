@@ -3,12 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from steprule.rules.rule import Rule, Slot
+from steprule.graph.functions import maximum, ratio
+from steprule.graph.symbols import Symbol
+from steprule.rules.rule import Rule
+from steprule.rules.settings import DECAY_RATE, NOT_NEGATIVE
+from steprule.rules.slot import Slot
 from steprule.rules.terms import average, root
-from steprule.trace import Symbol, maximum, ratio
+from steprule.rules.variant import Hyperparameters
 
 
-def update(g: Symbol, h: Any, t: Symbol, m: Symbol, v: Symbol, w: Symbol | None) -> tuple[Symbol | None, ...]:
+def update(
+    g: Symbol, h: Hyperparameters, t: Symbol, m: Symbol, v: Symbol, w: Symbol | None
+) -> tuple[Symbol | None, ...]:
     beta1, beta2 = h.betas
     mean_correction = 1 - beta1**t if h.correct_mean else 1
     square_correction = 1 - beta2**t if h.correct_square else 1
@@ -29,6 +35,7 @@ def check(settings: Mapping[str, Any]) -> None:
 
 
 MOMENTS = {"m": Slot("exp_avg", relative_to="v"), "v": Slot("exp_avg_sq", "square")}
+MOMENT_RANGES = {"betas": DECAY_RATE, "eps": NOT_NEGATIVE, "eps_root": NOT_NEGATIVE}
 _KERAS = {"lr": 1e-3, "eps": 1e-7, "eps_at": "uncorrected"}
 _CONVENTIONS: dict[str, dict[str, Any]] = {
     "torch": {"lr": 1e-3},
@@ -41,6 +48,7 @@ _CONVENTIONS: dict[str, dict[str, Any]] = {
 _SHARED: dict[str, Any] = {
     "state": {**MOMENTS, "w": Slot("max_exp_avg_sq", "square", when="amsgrad", maximum_of="v")},
     "defaults": {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False},
+    "ranges": MOMENT_RANGES,
     "form": {
         "eps_at": "outside",
         "eps_root": 0.0,

@@ -1,20 +1,22 @@
 """AdaMax: Adam with a decaying maximum in place of the root mean square."""
 
-from typing import Any
-
-from steprule.rules.rule import Rule, Slot
+from steprule.graph.functions import maximum, ratio
+from steprule.graph.symbols import Symbol
+from steprule.rules.rule import Rule
+from steprule.rules.settings import DECAY_RATE, NOT_NEGATIVE
+from steprule.rules.slot import Slot
 from steprule.rules.terms import average
-from steprule.trace import Symbol, maximum, ratio
+from steprule.rules.variant import Hyperparameters
 
 
-def max_norm(g: Symbol, h: Any, v: Symbol) -> tuple[Symbol, Symbol]:
+def max_norm(g: Symbol, h: Hyperparameters, v: Symbol) -> tuple[Symbol, Symbol]:
     """The new norm, and the denominator that it gives."""
     inside, outside = (h.eps, 0) if h.eps_at == "inside" else (0, h.eps)
     v = maximum(h.betas[1] * v, abs(g) + inside)
     return v, v + outside
 
 
-def update(g: Symbol, h: Any, t: Symbol, m: Symbol, v: Symbol) -> tuple[Symbol, Symbol, Symbol]:
+def update(g: Symbol, h: Hyperparameters, t: Symbol, m: Symbol, v: Symbol) -> tuple[Symbol, Symbol, Symbol]:
     m = average(m, g, h.betas[0])
     v, denominator = max_norm(g, h, v)
     return h.lr / (1 - h.betas[0] ** t) * ratio(m, denominator), m, v
@@ -27,6 +29,7 @@ ADAMAX = Rule(
     update,
     state={"m": Slot("exp_avg", relative_to="v"), "v": Slot("exp_inf", "magnitude")},
     defaults={"betas": (0.9, 0.999), "eps": 1e-8},
+    ranges={"betas": DECAY_RATE, "eps": NOT_NEGATIVE},
     form={"eps_at": "inside"},
     conventions={
         "torch": {"lr": 2e-3},

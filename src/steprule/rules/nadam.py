@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from steprule.rules.adam import MOMENTS
+from steprule.graph.functions import ratio
+from steprule.graph.symbols import Symbol
+from steprule.rules.adam import MOMENT_RANGES, MOMENTS
 from steprule.rules.adamax import ADAMAX, max_norm
-from steprule.rules.rule import Rule, Slot
+from steprule.rules.rule import Rule
+from steprule.rules.settings import NOT_NEGATIVE
+from steprule.rules.slot import Slot
 from steprule.rules.terms import average, root
-from steprule.trace import Symbol, ratio
+from steprule.rules.variant import Hyperparameters
 
 
-def look_ahead(g: Symbol, h: Any, t: Symbol, m: Symbol, P: Symbol | None) -> tuple[Symbol, Symbol, Symbol | None]:
+def look_ahead(
+    g: Symbol, h: Hyperparameters, t: Symbol, m: Symbol, P: Symbol | None
+) -> tuple[Symbol, Symbol, Symbol | None]:
     """The numerator, the new mean, and the new product of the momentum schedule."""
     beta1 = h.betas[0]
     m = average(m, g, beta1)
@@ -22,13 +28,17 @@ def look_ahead(g: Symbol, h: Any, t: Symbol, m: Symbol, P: Symbol | None) -> tup
     return next_mu / (1 - P * next_mu) * m + (1 - mu) / (1 - P) * g, m, P
 
 
-def nadam(g: Symbol, h: Any, t: Symbol, m: Symbol, v: Symbol, P: Symbol | None) -> tuple[Symbol | None, ...]:
+def nadam(
+    g: Symbol, h: Hyperparameters, t: Symbol, m: Symbol, v: Symbol, P: Symbol | None
+) -> tuple[Symbol | None, ...]:
     numerator, m, P = look_ahead(g, h, t, m, P)
     v = average(v, g * g, h.betas[1])
     return h.lr * ratio(numerator, root(v, h.eps_at, h, 1 - h.betas[1] ** t)), m, v, P
 
 
-def nadamax(g: Symbol, h: Any, t: Symbol, m: Symbol, v: Symbol, P: Symbol | None) -> tuple[Symbol | None, ...]:
+def nadamax(
+    g: Symbol, h: Hyperparameters, t: Symbol, m: Symbol, v: Symbol, P: Symbol | None
+) -> tuple[Symbol | None, ...]:
     numerator, m, P = look_ahead(g, h, t, m, P)
     v, denominator = max_norm(g, h, v)
     return h.lr * ratio(numerator, denominator), m, v, P
@@ -58,6 +68,7 @@ NADAM = Rule(
     nadam,
     state={**MOMENTS, **_PRODUCT},
     defaults=_DEFAULTS,
+    ranges={**MOMENT_RANGES, "momentum_decay": NOT_NEGATIVE},
     form={**_FORM, "eps_root": 0.0},
     conventions=_CONVENTIONS,
     usually_zero=("eps_root",),
@@ -68,6 +79,7 @@ NADAMAX = Rule(
     nadamax,
     state={**ADAMAX.state, **_PRODUCT},
     defaults=_DEFAULTS,
+    ranges={**ADAMAX.ranges, "momentum_decay": NOT_NEGATIVE},
     form=_FORM,
     conventions={
         name: {**departures, "eps_at": ADAMAX.conventions[name]["eps_at"]}

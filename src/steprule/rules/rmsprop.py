@@ -1,20 +1,26 @@
 """RMSProp: divide by the root of a moving average of squared gradients."""
 
-from typing import Any
-
-from steprule.rules.rule import Rule, Slot
+from steprule.graph.functions import maximum, ratio
+from steprule.graph.symbols import Symbol
+from steprule.rules.rule import Rule
+from steprule.rules.settings import NOT_NEGATIVE
+from steprule.rules.slot import Slot
 from steprule.rules.terms import average, root
-from steprule.trace import Symbol, maximum, ratio
+from steprule.rules.variant import Hyperparameters
 
 
-def update(g: Symbol, h: Any, t: Symbol, v: Symbol, b: Symbol | None, m: Symbol | None) -> tuple[Symbol | None, ...]:
+def update(
+    g: Symbol, h: Hyperparameters, t: Symbol, v: Symbol, b: Symbol | None, m: Symbol | None
+) -> tuple[Symbol | None, ...]:
     correction = 1 - h.alpha**t if h.bias_correction else 1
     q = v = average(v, g * g, h.alpha)
     if m is not None:
         m = average(m, g, h.alpha)
         # Below its own rounding error the variance is noise, and may be negative.
         q = maximum(v - m * m / correction, h.resolution * v)
-    eps_at = h.eps_at if h.eps_at != "inside_with_momentum" else "outside" if b is None else "inside"
+    eps_at = h.eps_at
+    if eps_at == "inside_with_momentum":
+        eps_at = "outside" if b is None else "inside"
     u = ratio(g, root(q, eps_at, h, correction))
     if b is None:
         return h.lr * u, v, b, m
@@ -35,6 +41,10 @@ RMSPROP = Rule(
         "m": Slot("grad_avg", when="centered", relative_to="v"),
     },
     defaults={"alpha": 0.9, "eps": 1e-7, "momentum": 0, "centered": False},
+    ranges={
+        "alpha": (0.0, 1.0),
+        **dict.fromkeys(("eps", "eps_root", "momentum", "initial_accumulator_value"), NOT_NEGATIVE),
+    },
     form={
         "eps_at": "inside",
         "eps_root": 0.0,

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from steprule.rules.rule import Rule, Slot
-from steprule.trace import Symbol, where
+from steprule.graph.functions import where
+from steprule.graph.symbols import Symbol
+from steprule.rules.rule import Rule
+from steprule.rules.settings import NOT_NEGATIVE
+from steprule.rules.slot import Slot
+from steprule.rules.variant import Hyperparameters
 
 
-def update(g: Symbol, h: Any, t: Symbol, b: Symbol | None) -> tuple[Symbol, Symbol | None]:
+def update(g: Symbol, h: Hyperparameters, t: Symbol, b: Symbol | None) -> tuple[Symbol, Symbol | None]:
     if b is None:
         return h.lr * g, None
     gain = where(t > 1, 1 - h.dampening, 1)
@@ -30,6 +34,7 @@ SGD = Rule(
     update,
     state={"b": Slot("momentum_buffer", when="momentum")},
     defaults={"momentum": 0, "dampening": 0, "nesterov": False},
+    ranges={"momentum": NOT_NEGATIVE},
     form={"lr_in_velocity": False},
     conventions={
         "torch": {"lr": 1e-3},

@@ -1,15 +1,15 @@
 """Terms that several rules share."""
 
-from typing import Any
-
-from steprule.trace import Symbol, Value, sqrt
+from steprule.graph.functions import sqrt
+from steprule.graph.symbols import Symbol, Value
+from steprule.rules.variant import Hyperparameters
 
 
 def average(old: Symbol, new: Symbol, decay: Value) -> Symbol:
     return decay * old + (1 - decay) * new
 
 
-def root(v: Symbol, eps_at: str, h: Any, correction: Value = 1) -> Symbol:
+def root(v: Symbol, eps_at: str, h: Hyperparameters, correction: Value = 1) -> Symbol:
     """The root of `v / correction`, with ε where the convention puts it."""
     if eps_at == "inside":
         return sqrt(v / correction + (h.eps + h.eps_root))

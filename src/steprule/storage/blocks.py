@@ -1,18 +1,11 @@
 """8-bit codes with scales for each block of elements. In every format, zero bytes mean zero."""
 
-from steprule.storage.array import (
-    MAGNITUDE_BITS,
-    SMALLEST_NORMAL,
-    Array,
-    Stores,
-    flush,
-    from_bits,
-    to_bits,
-    to_int,
-    to_real,
-)
+from steprule.graph.functions import maximum, minimum, where
+from steprule.graph.leaves import Array, Stores
+from steprule.graph.shapes import BLOCK
+from steprule.graph.symbols import Symbol, apply, lift
+from steprule.storage.bits import MAGNITUDE_BITS, SMALLEST_NORMAL, flush, from_bits, to_bits, to_int, to_real
 from steprule.storage.noise import Noise
-from steprule.trace import BLOCK, Symbol, apply, lift, maximum, minimum, where
 
 BLOCK_LENGTH = 128
 # Adding this to a float32's bits doubles it.

@@ -1,7 +1,9 @@
 """16-bit floats. A value is packed into 32 bits: the 16-bit float, then 16 more bits of its fraction."""
 
-from steprule.storage.array import MAGNITUDE_BITS, Array, from_bits, to_bits, to_int, to_real
-from steprule.trace import Symbol, where
+from steprule.graph.functions import where
+from steprule.graph.leaves import Array
+from steprule.graph.symbols import Symbol
+from steprule.storage.bits import MAGNITUDE_BITS, from_bits, to_bits, to_int, to_real
 
 INFINITY = {"bfloat16": 0x7F800000, "float16": 0x7C000000}
 _QUIET_NAN = 0x7FC00000

@@ -1,10 +1,9 @@
 """Noise for stochastic rounding. It depends only on step, parameter and element, so replicas and resumed runs agree."""
 
-from steprule.storage.array import to_int, to_real
-from steprule.trace import ELEMENT, Symbol, leaf
+from steprule.graph.leaves import INDEX, POSITION
+from steprule.graph.symbols import Symbol
+from steprule.storage.bits import to_int, to_real
 
-INDEX = leaf("index", ELEMENT, "int")
-POSITION = leaf("position", kind="int")
 _GOLDEN = 0x9E3779B1
 
 

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping, Set
 
+from steprule.graph.functions import maximum, minimum, sqrt
+from steprule.graph.leaves import Array, Stores
+from steprule.graph.shapes import TENSOR
+from steprule.graph.symbols import Symbol, ordered
 from steprule.rules import Slot
-from steprule.storage.array import SMALLEST_NORMAL, Array, Stores, flush, from_bits, to_bits
+from steprule.storage.bits import flush, from_bits, to_bits
 from steprule.storage.blocks import OCTAVE, Linear, SignedLogarithmic, UnsignedLogarithmic, size_bits
 from steprule.storage.halves import pack, read_float
 from steprule.storage.noise import Noise
-from steprule.trace import TENSOR, Symbol, maximum, minimum, ordered, sqrt
 
 
 class Floats:
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, keeps_subnormals: bool) -> None:
+        self._keeps_subnormals = keeps_subnormals
         self.arrays: tuple[Array, ...] = (array,)
 
     def read(self) -> Symbol:
@@ -19,20 +23,23 @@ class Floats:
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
         (array,) = self.arrays
-        if array.dtype in SMALLEST_NORMAL:
-            return {array: flush(value, array.dtype)}
+        if not self._keeps_subnormals:
+            value = flush(value, array.dtype if array.is_real else "float32")
+        if array.is_real:
+            return {array: value}
         # Rounding to nearest would freeze a moment that moves by less than half a bit each step.
-        return {array: (pack(flush(value), array.dtype) + noise.bits(16)) >> 16}
+        return {array: (pack(value, array.dtype) + noise.bits(16)) >> 16}
 
 
 Format = Floats | Linear | SignedLogarithmic | UnsignedLogarithmic
 
 
-def slot_format(slot: Slot, dtype: str, precise: bool) -> Format:
+def slot_format(slot: Slot, dtype: str, precise: bool, keeps_subnormals: bool) -> Format:
     if slot.kind == "scalar":
-        return Floats(Array(slot.key, "float64", TENSOR))
+        return Floats(Array(slot.key, "float64", TENSOR), keeps_subnormals)
     if dtype != "int8":
-        return Floats(Array(slot.key, "float32" if precise and dtype == "bfloat16" else dtype))
+        wide_enough = "float32" if precise and dtype == "bfloat16" else dtype
+        return Floats(Array(slot.key, wide_enough, slot.varies), keeps_subnormals)
     if slot.relative_to:
         return Linear(slot.key)
     if slot.kind == "signed":
@@ -51,12 +58,20 @@ class StateFormat:
     slots are the `precise` ones, which by default follow from the slots that are present.
     """
 
-    def __init__(self, slots: Mapping[str, Slot], dtypes: Mapping[str, str], precise: Set[str] | None = None) -> None:
+    def __init__(
+        self,
+        slots: Mapping[str, Slot],
+        dtypes: Mapping[str, str],
+        precise: Set[str] | None = None,
+        keeps_subnormals: bool = False,
+    ) -> None:
         self.slots = slots
         if precise is None:
             precise = {source for name in dtypes if (source := slots[name].maximum_of)}
         self.precise = precise
-        self.formats = {name: slot_format(slots[name], dtype, name in precise) for name, dtype in dtypes.items()}
+        self.formats = {
+            name: slot_format(slots[name], dtype, name in precise, keeps_subnormals) for name, dtype in dtypes.items()
+        }
         self.arrays = tuple(array for held in self.formats.values() for array in held.arrays)
 
     def read(self, name: str) -> Symbol:

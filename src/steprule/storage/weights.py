@@ -1,9 +1,11 @@
 """How a weight is held: as it is, or as a 16-bit float plus the remainder that rounding left."""
 
-from steprule.storage.array import ITEM_BYTES, MAGNITUDE_BITS, Array, Stores
+from steprule.graph.functions import where
+from steprule.graph.leaves import Array, Stores
+from steprule.graph.symbols import Symbol
+from steprule.storage.bits import ITEM_BYTES, MAGNITUDE_BITS
 from steprule.storage.halves import INFINITY, pack, unpack
 from steprule.storage.noise import Noise
-from steprule.trace import Symbol, where
 
 REMAINDER = "weight_remainder"
 

@@ -21,7 +21,7 @@ with needs_extra("torch"):
     )
     from torch.optim import _functional as _functional
 
-from steprule.torch.classes import SGD, Adagrad, Adam, Adamax, AdamW, NAdam, NAdamax, RMSprop, from_rule
+from steprule.torch.classes import SGD, Adagrad, Adam, Adamax, AdamW, Lamb, NAdam, NAdamax, RMSprop, from_rule
 from steprule.torch.submodules import mirror_submodules
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Lamb",
     "Muon",
     "NAdam",
     "NAdamax",

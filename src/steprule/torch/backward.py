@@ -9,10 +9,7 @@ import torch
 import torch.distributed as dist
 
 from steprule.engine.engine import Engine
-from steprule.engine.items import parameter_name
-
-# A parameter's position in the optimizer, its group, and its index there.
-Place = tuple[int, int, int]
+from steprule.engine.inputs import Place, StepInputs, parameter_name
 
 _CONFLICTS = {
     "max_grad_norm": (None, "a global norm needs every gradient before the first update"),
@@ -69,7 +66,7 @@ def _places(groups: Sequence[Mapping[str, Any]]) -> dict[torch.Tensor, Place]:
     positions = count()
     for at, group in enumerate(groups):
         for index, param in enumerate(group["params"]):
-            places.setdefault(param, (next(positions), at, index))
+            places.setdefault(param, Place(next(positions), at, index))
     return places
 
 
@@ -94,7 +91,7 @@ class _Hook:
             if place is None:
                 return None
             self.move_to(place)
-        return groups[self._place[1]]
+        return groups[self._place.group]
 
     def __call__(self, param: torch.Tensor) -> None:
         optimizer = self._optimizer()
@@ -105,17 +102,18 @@ class _Hook:
             return
         if self.has_stepped:
             param.grad = None
+            name = parameter_name(group, self._place.group, self._place.in_group)
             raise RuntimeError(
-                f"{parameter_name(group, *self._place[1:])} got a second gradient, but step_in_backward has already "
+                f"{name} got a second gradient, but step_in_backward has already "
                 "applied its first: call step() after each backward, or add up the losses and call backward once"
             )
         check_backward_settings({**optimizer.defaults, **group})
         if self._engine is None:
             shared = optimizer._engine
-            self._engine = Engine(shared.rule, shared.host, optimizer.defaults, self._place, shared.router)
+            self._engine = Engine(shared.rule, shared.host, optimizer.defaults, self._place, shared.programs)
         # The engine checks all the state that it is given, so it gets only this parameter's.
         state = {param: optimizer.state[param]} if param in optimizer.state else {}
         with torch.no_grad():
-            self._engine.step([group], [[param]], [param], [param.grad], state)
+            self._engine.step(StepInputs([group], [[param]], [param], [param.grad], state))
         optimizer.state.update(state)
         param.grad, self.has_stepped = None, True

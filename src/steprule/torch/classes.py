@@ -19,8 +19,8 @@ class Adagrad(constructors.Adagrad[ParamsT, Tensor], DropIn, torch.optim.Adagrad
     def _configure(self, params: Any, given: dict[str, Any]) -> None:
         super()._configure(params, given)
         # torch makes this state at once, so that it can be shared between processes.
-        self._engine.table.refresh(self.param_groups)
-        self._engine.survey.create_state(self.param_groups, self.state)
+        self._engine.groups.refresh(self.param_groups)
+        self._engine.planner.create_state(self.param_groups, self.state)
 
     def share_memory(self) -> None:
         for state in self.state.values():
@@ -56,10 +56,14 @@ class NAdamax(constructors.NAdamax[ParamsT, Tensor], DropIn):
     pass
 
 
+class Lamb(constructors.Lamb[ParamsT, Tensor], DropIn):
+    pass
+
+
 class _Custom(constructors.Custom[ParamsT, Tensor], DropIn):
     pass
 
 
 from_rule = constructors.ClassMaker(
-    helptext.TORCH, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax]
+    helptext.TORCH, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb]
 )

@@ -14,6 +14,7 @@ _module = sys.modules[torch.optim.Optimizer.__module__]
 _global_pre_hooks = getattr(_module, "_global_optimizer_pre_hooks", True)
 _global_post_hooks = getattr(_module, "_global_optimizer_post_hooks", True)
 is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+set_grad_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 # The public form imports the whole compiler at once.
 outside_compiler = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
 

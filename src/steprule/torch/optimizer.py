@@ -12,15 +12,19 @@ from torch.optim.optimizer import Optimizer as Optimizer
 from torch.optim.optimizer import ParamsT as ParamsT
 
 from steprule.engine import checkpoint, report
+from steprule.engine.decisions import LossScaling
 from steprule.engine.engine import Engine
+from steprule.engine.inputs import StepInputs
 from steprule.engine.options import PENDING, constructor_defaults, new_group, plain_settings
+from steprule.graph.shapes import ELEMENT
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
 from steprule.torch import replicas
+from steprule.torch.arrays import local
 from steprule.torch.backward import BackwardHooks, check_backward_settings, take_over
-from steprule.torch.dispatch import is_profiling, outside_compiler, with_hooks
-from steprule.torch.host import TorchHost, device_route
-from steprule.torch.shards import enclosing_partition, norm_peers
+from steprule.torch.dispatch import is_profiling, outside_compiler, set_grad_enabled, with_hooks
+from steprule.torch.host import device_route, torch_host
+from steprule.torch.shards import TorchProcesses, enclosing_zero_peers, norm_peers
 
 _FLAGS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
@@ -37,14 +41,14 @@ class RuleOptimizer(torch.optim.Optimizer):
             raise RuntimeError("`fused` does not support `differentiable`")
         if defaults["fused"] and defaults["foreach"]:
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-        self._host = TorchHost(enclosing_partition())
-        if norm_group is not None and self._host.partition is not None:
+        self._processes = TorchProcesses(enclosing_zero_peers())
+        if norm_group is not None and self._processes.zero_peers is not None:
             raise ValueError("norm_group cannot be used inside ZeroRedundancyOptimizer, which brings its own group")
-        self._engine = Engine(self.rule, self._host, defaults)
+        self._engine = Engine(self.rule, torch_host(self._processes), defaults)
         self._backward_hooks = BackwardHooks(self)
         super().__init__(params, defaults)
         if norm_group is not None:
-            self._host.norm_group = norm_peers(norm_group, self.param_groups)
+            self._processes.norm_group = norm_peers(norm_group, self.param_groups[0]["max_grad_norm"])
         if self.param_groups[0]["accumulate"] > 1:
             replicas.watch_wrappers()
 
@@ -82,7 +86,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     @outside_compiler
     def flush(self) -> None:
         """With `accumulate`, applies the mean of a window that is not full, such as the last of an epoch."""
-        if self._host.partition is not None:
+        if self._processes.zero_peers is not None:
             raise RuntimeError(
                 "flush() cannot be used inside ZeroRedundancyOptimizer, which shares out weights only in step()"
             )
@@ -96,13 +100,16 @@ class RuleOptimizer(torch.optim.Optimizer):
         grads = [None] * len(params) if flush else [param.grad for param in params]
         if groups and groups[0].get("accumulate", 1) != 1 and not flush:
             self._check_replicas(params)
-        scale, overflow = (
-            self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else (1.0, False)
-        )
+        scaling = self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._check_capture(params)
-        with torch.set_grad_enabled(self.defaults["differentiable"]):
-            self._engine.step(groups, members, params, grads, self.state, scale, overflow, flush)
+        # A `with` block takes twice as long, which shows in a small model's step.
+        was_enabled = torch.is_grad_enabled()
+        set_grad_enabled(self.defaults["differentiable"])
+        try:
+            self._engine.step(StepInputs(groups, members, params, grads, self.state), scaling, flush)
+        finally:
+            set_grad_enabled(was_enabled)
 
     def _check_replicas(self, params: list[torch.Tensor]) -> None:
         # Trainers wrap the model after the optimizer is made.
@@ -115,26 +122,26 @@ class RuleOptimizer(torch.optim.Optimizer):
         """A graph replays only what ran on the device, and would replay the zeroing of new state too."""
         if not all(group["capturable"] for group in self.param_groups):
             raise RuntimeError("to capture a step in a CUDA graph, construct the optimizer with capturable=True")
-        fused = {id(item.param) for item in self._engine.plan.items if item.path == "gpu"} if self._engine.plan else ()
+        entries = self._engine.plan.entries if self._engine.plan else []
+        fused = {id(entry.param) for entry in entries if entry.route.path == "gpu"}
         if any(param.grad is not None and id(param) not in fused for param in params):
             raise RuntimeError("before capturing a CUDA graph, every parameter must have taken a fused step on the GPU")
 
-    def _scaling(self, params: list[torch.Tensor]) -> tuple[Any, Any]:
+    def _scaling(self, params: list[torch.Tensor]) -> LossScaling:
         """GradScaler's scale and overflow flag. They stay on the device where a kernel can read them there."""
-        host = self._host
-        scale, overflow = host.local(getattr(self, "grad_scale", None)), host.local(getattr(self, "found_inf", 0))
-        if host.norm_group and host.is_array(overflow):
-            # A rank that skipped the step alone would leave the others waiting for its norm.
-            overflow = host.add_up([(None, overflow.clone())]).to(overflow.device)
-        device = overflow.device if host.is_array(overflow) else params[0].device if params else torch.device("cpu")
-        if device_route(device)[0] != "gpu":
-            return 1.0 if scale is None else float(scale), bool(overflow)
-        if not host.is_array(overflow):
-            if self.param_groups[0]["accumulate"] == 1:
-                return 1.0, False
+        scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", 0)
+        scale = 1.0 if scale is None else local(scale).reshape(()).double()
+        if isinstance(overflow, torch.Tensor):
+            overflow = local(overflow)
+            if self._processes.norm_group:
+                # A rank that skipped the step alone would leave the others waiting for its norm.
+                overflow = self._processes.add_numbers([overflow], self._processes.norm_group)[0].to(overflow.device)
+        elif params and self.param_groups[0]["accumulate"] > 1:
             # A CUDA graph must count the window on the device.
-            overflow = torch.zeros((), device=device)
-        return 1.0 if scale is None else scale.reshape(()).double(), overflow.reshape(()) != 0
+            overflow = torch.zeros((), device=params[0].device)
+        if isinstance(overflow, torch.Tensor) and device_route(overflow.device)[0] == "gpu":
+            return LossScaling(scale, overflow.reshape(()) == 0)
+        return LossScaling(float(scale), not overflow)
 
     @cached_property
     def _step_supports_amp_scaling(self) -> bool:
@@ -160,19 +167,15 @@ class RuleOptimizer(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> torch.Tensor | None:
         """With `max_grad_norm`, the norm before clipping at the last update, or None before the first."""
-        norm = self._engine.grad_norm
-        return (
-            norm
-            if norm is None
-            else norm.clone()
-            if isinstance(norm, torch.Tensor)
-            else torch.tensor(norm, dtype=torch.float64, device="cpu")
-        )
+        norm = self._engine.decisions.grad_norm
+        if isinstance(norm, float):
+            return torch.tensor(norm, dtype=torch.float64, device="cpu")
+        return None if norm is None else norm.clone()
 
     @property
     def skipped_steps(self) -> int:
         """Steps skipped for a norm that was not finite, or with `fused=True` for GradScaler's overflow."""
-        return self._engine.skipped_steps()
+        return self._engine.decisions.skipped_steps()
 
     @torch.no_grad()
     def explain(self) -> str:
@@ -184,13 +187,13 @@ class RuleOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """A 16-bit remainder is shown as pairs of bytes, because neither NCCL nor gloo can gather int16."""
         self._engine.follow_first_group(self.param_groups)
-        saved, host = super().state_dict(), self._host
+        saved, arrays = super().state_dict(), self._engine.host.arrays
         for group in saved.get("param_groups", ()):
             group.update(plain_settings(self.rule, group, arrays_too=True))
         for key, state in saved.get("state", {}).items():
             if isinstance(state, dict) and getattr(state.get(REMAINDER), "dtype", None) == torch.int16:
-                pairs = host.local(state[REMAINDER]).unsqueeze(-1).view(torch.int8)
-                saved["state"][key] = {**state, REMAINDER: host.wrap(pairs, state[REMAINDER], per_block=False)}
+                pairs = local(state[REMAINDER]).unsqueeze(-1).view(torch.int8)
+                saved["state"][key] = {**state, REMAINDER: arrays.wrap(pairs, state[REMAINDER], ELEMENT)}
         return saved
 
     @outside_compiler
@@ -201,7 +204,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         states: list[dict[str, Any]] = []
 
         def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, states[:] = checkpoint.restore(self.rule, self._engine.router, self.param_groups, saved)
+            groups, states[:] = checkpoint.restore(self._engine, self.param_groups, saved)
             keys = {key for group in groups for key in group["params"]}
             return {
                 "param_groups": groups,
@@ -224,13 +227,13 @@ class RuleOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def plain_state_dict(self) -> dict[str, Any]:
         """A checkpoint that torch.optim can load, whatever the storage format."""
-        return checkpoint.plain(self.rule, self._engine.router, self.param_groups, self.state_dict())
+        return checkpoint.plain(self._engine, self.param_groups, self.state_dict())
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._host.norm_group:
+        if self._processes.norm_group:
             raise TypeError("an optimizer with norm_group cannot be pickled or copied: save its state_dict()")
         self._engine.follow_first_group(self.param_groups)
-        skips = self._engine.overflows, self._engine.bad_norms
+        skips = self._engine.decisions.overflows, self._engine.decisions.bad_norms
         return {**super().__getstate__(), "_given": self._given, "_in_backward": self._in_backward, "_skips": skips}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -238,9 +241,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         if "_engine" in vars(self):
             self._engine.plan = None
         else:
-            self._host = TorchHost()
-            self._engine = Engine(self.rule, self._host, self.defaults)
-            self._engine.overflows, self._engine.bad_norms = state["_skips"]
+            self._processes = TorchProcesses()
+            self._engine = Engine(self.rule, torch_host(self._processes), self.defaults)
+            self._engine.decisions.overflows, self._engine.decisions.bad_norms = state["_skips"]
             self._backward_hooks = BackwardHooks(self)
         self._engine.follow_first_group(self.param_groups)
         if self._in_backward:

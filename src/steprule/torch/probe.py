@@ -7,8 +7,16 @@ import numpy as np
 import torch
 from numba.extending import register_jitable
 
-from steprule.engine.probe import DTYPE_BITS, EMPTY_ADDRESS, TYPE_OFFSET, UNUSABLE, NativeProbe, has_cpython_lists, mix
-from steprule.kernels.native import call32, peek64, poke64, scratch
+from steprule.backends.cpu.native import call32, peek64, poke64, scratch
+from steprule.engine.planning.probe import (
+    DTYPE_BITS,
+    EMPTY_ADDRESS,
+    TYPE_OFFSET,
+    UNUSABLE,
+    NativeProbe,
+    has_cpython_lists,
+    mix,
+)
 
 # The one private fact used: a tensor's handle comes straight after its Python header. `native_probe` checks it.
 _HANDLE_OFFSET = object.__basicsize__

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.tensor as dtensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, TensorStorageMetadata
 
-from steprule.engine.items import naming
+from steprule.engine.inputs import naming
 from steprule.torch import shards
 
 Path = tuple[str | int, ...]
@@ -41,18 +41,20 @@ def _match(contents: Any, path: Path, saved: dict[Path, dict[str, Any]]) -> None
     for name, state in contents["state"].items():
         if entries := saved.get((*path, "state", str(name))):
             with naming(f"parameter {name!r}"):
-                contents["state"][name] = {key: _room_for(entry, state) for key, entry in entries.items()}
+                contents["state"][name] = {key: _room_for(key, entry, state) for key, entry in entries.items()}
     for index in range(len(contents["param_groups"])):
         if entries := saved.get((*path, "param_groups", index)):
-            contents["param_groups"][index] = {key: _room_for(entry, {}) for key, entry in entries.items()}
+            contents["param_groups"][index] = {key: _room_for(key, entry, {}) for key, entry in entries.items()}
 
 
-def _room_for(entry: Any, state: dict[str, Any]) -> torch.Tensor | None:
+def _room_for(key: str, entry: Any, state: dict[str, Any]) -> torch.Tensor | None:
     """An empty tensor, split as this parameter's `state` is. Anything that is not a tensor needs no room."""
     if not isinstance(entry, TensorStorageMetadata):
         return None
     shape, dtype = entry.size, entry.properties.dtype
-    like: Any = next(filter(shards.is_dtensor, state.values()), None)
+    # A slot of rows or columns is split in a way of its own. Anything else is split as the weight is.
+    split = list(filter(shards.is_dtensor, state.values()))
+    like = state[key] if shards.is_dtensor(state.get(key)) else max(split, key=torch.numel, default=None)
     if like is None or not shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     if shape[0] != like.shape[0]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import steprule
-from steprule.kernels.program import STEP
+from steprule.program import STEP
 from steprule.rules import RULES, Rule
 from steprule.transfer.matching import Convert, Match, matched
 from steprule.transfer.run import Parameter, Run, portable, warn_of_subclass

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from steprule.engine.items import naming
+from steprule.engine.inputs import naming
+from steprule.graph.shapes import TENSOR, shape_of
 from steprule.transfer.run import Parameter, Run
 
 # By order, by equal names, or by the name in the run for each new name.
@@ -82,15 +83,18 @@ def _by_name(run: Run, names: list[str], match: Match) -> list[Parameter]:
 
 def _fitted(run: Run, source: Parameter, name: str, shape: tuple[int, ...], convert: Convert | None) -> Parameter:
     def converted(array: np.ndarray) -> np.ndarray:
-        result = np.asarray(convert(name, array) if convert else array)
-        if result.shape != shape:
-            raise ValueError(f"it has shape {shape}, but the run has {result.shape}. `convert` can change a layout")
-        return result
+        return np.asarray(convert(name, array) if convert else array)
 
-    scalars = {slot.key for slot in run.rule.state.values() if slot.kind == "scalar"}
-    state = {key: array if key in scalars else converted(array) for key, array in source.state.items()}
-    if not state.keys() - scalars:
-        converted(np.broadcast_to(np.float32(0), source.shape))
+    def check(array: np.ndarray, wanted: tuple[int, ...]) -> None:
+        if array.shape != wanted:
+            raise ValueError(f"it has shape {wanted}, but the run has {array.shape}. `convert` can change a layout")
+
+    check(converted(np.broadcast_to(np.float32(0), source.shape)), shape)
+    state = dict(source.state)
+    for slot in run.rule.state.values():
+        if slot.key in state and slot.varies is not TENSOR:
+            state[slot.key] = converted(state[slot.key])
+            check(state[slot.key], shape_of(slot.varies, shape))
     return replace(source, name=name, shape=shape, state=state)
 
 

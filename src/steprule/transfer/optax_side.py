@@ -39,9 +39,8 @@ def from_optax(transformation: Any, state: Any, params: Any, *, updates: int | N
     columns = {key: tree.flatten_up_to(slot) for key, slot in own.slots.items()}
     parameters = []
     for at, ((name, weight), decays) in enumerate(zip(named, tree.flatten_up_to(stepper.decays(params)), strict=True)):
-        arrays = {
-            key: np.array(value) for key, value in {**own.scalars, **{k: c[at] for k, c in columns.items()}}.items()
-        }
+        held = own.scalars | {key: column[at] for key, column in columns.items()}
+        arrays = {key: np.array(value) for key, value in held.items() if value is not None}
         arrays = {key: array.astype(np.float32) if array.itemsize < 4 else array for key, array in arrays.items()}
         given = settings if decays else {**settings, "weight_decay": 0.0}
         parameters.append(Parameter(name, np.shape(weight), given, step, arrays))
@@ -69,11 +68,9 @@ def to_optax(
 
     def filled(fresh: Any, parameter: Parameter, key: str) -> Any:
         saved = parameter.state.get(key)
-        return (
-            fresh
-            if saved is None
-            else jax.device_put(saved.astype(fresh.dtype), fresh.sharding if fresh.committed else None)
-        )
+        if saved is None:
+            return fresh
+        return jax.device_put(saved.astype(fresh.dtype), fresh.sharding if fresh.committed else None)
 
     slots = {
         key: tree.unflatten([filled(*pair, key) for pair in zip(tree.flatten_up_to(slot), parameters, strict=True)])
@@ -108,7 +105,7 @@ def _stock_field(slot: Slot) -> str:
 def _own_state(rule: Rule, settings: dict[str, Any], state: Any) -> Any:
     if any(part.mini_step for part in _parts(state, ["mini_step"])):
         raise ValueError("the state is inside a window of optax.MultiSteps: finish it first")
-    slots = [rule.state[name] for name in rule.recipe(settings).slots]
+    slots = [rule.state[name] for name in rule.variant(settings).switched_on]
     if ours := _parts(state, ["slots"]):
         found, wanted = [key for part in ours for key in (*part.slots, *part.scalars)], [slot.key for slot in slots]
         own = ours[0]

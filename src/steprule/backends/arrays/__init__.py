@@ -1,0 +1,1 @@
+"""Follows a graph with the operations of an array library."""

@@ -1,0 +1,89 @@
+"""Runs the loop of any pass on one tensor, with an array library and one operation at a time."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from steprule.backends.arrays.evaluator import Evaluator
+from steprule.backends.arrays.library import ArrayLibrary, Tensor
+from steprule.graph.leaves import INDEX, Array
+from steprule.graph.passes import Pass
+from steprule.graph.shapes import BLOCK, ELEMENT, TENSOR, Shape, summed_axes
+from steprule.graph.symbols import Symbol
+from steprule.storage.bits import HALVES
+from steprule.storage.blocks import BLOCK_LENGTH
+
+
+class _Blocks:
+    """Sees a tensor as a kernel does: in memory order, as rows of one block each."""
+
+    def __init__(self, library: ArrayLibrary, like: Tensor, order: Sequence[int]) -> None:
+        self._xp, self._size = library.xp, math.prod(like.shape)
+        self._shape: Shape = tuple(like.shape)
+        self._order, self._plain_order = tuple(order), tuple(range(len(order)))
+        self._padded = -(-self._size // BLOCK_LENGTH) * BLOCK_LENGTH
+        self.index = self._xp.arange(self._padded, device=like.device).reshape(-1, BLOCK_LENGTH)
+
+    def enter(self, x: Tensor) -> Tensor:
+        xp = self._xp
+        in_order = xp.moveaxis(xp.broadcast_to(x, self._shape), self._order, self._plain_order).reshape(-1)
+        padding = xp.zeros(self._padded - self._size, dtype=x.dtype, device=x.device)
+        return xp.concatenate([in_order, padding]).reshape(-1, BLOCK_LENGTH)
+
+    def leave(self, blocks: Tensor) -> Tensor:
+        elements = self._xp.broadcast_to(blocks, self.index.shape).reshape(-1)[: self._size]
+        in_order = elements.reshape([self._shape[axis] for axis in self._order])
+        return self._xp.moveaxis(in_order, self._plain_order, self._order)
+
+    def block_max(self, blocks: Tensor) -> Tensor:
+        return self._xp.amax(self._xp.where(self.index < self._size, blocks, 0), axis=1, keepdims=True)
+
+
+class EagerLoop:
+    def __init__(self, library: ArrayLibrary, each: Pass, precision: str) -> None:
+        self._library, self._each, self._precision = library, each, precision
+        self._evaluator = Evaluator(each.outputs, inputs=each.scalars)
+
+    def run(
+        self,
+        sources: Mapping[str, Tensor],
+        targets: Mapping[str, Tensor],
+        scalars: Mapping[Symbol, Tensor],
+        order: Sequence[int],
+        keep_history: bool = False,
+    ) -> dict[Array, Tensor]:
+        """Loads from `sources` and stores into `targets`, both by key. Gives the pass's totals.
+
+        `order` lists the tensor's axes from the widest stride to the narrowest.
+        """
+        library, each, known = self._library, self._each, dict(scalars)
+        loaded = {array: self._as_stored(array, sources[array.key]) for array in each.loads}
+        views = {array: self._as_stored(array, targets[array.key]) for array in each.stores}
+        ops, blocks = library.operations(self._precision), None
+        if each.needs_index or each.has_blocks:
+            like = next(view for array, view in (loaded | views).items() if array.varies is ELEMENT)
+            blocks = _Blocks(library, like, order or (0,))
+            ops, known[INDEX] = {**ops, "block_max": blocks.block_max}, library.cast(blocks.index, "int32")
+        for array, stored in loaded.items():
+            value = library.cast(stored, self._precision if array.is_real else "int32")
+            if blocks:
+                value = value.reshape(-1, 1) if array.varies is BLOCK else blocks.enter(value)
+            # Autograd needs the old value after the store. So does a slot whose new value is another's old one.
+            known[array.load()] = value * 1 if keep_history or array.load() in set(each.outputs) else value
+
+        totals, results = {}, self._evaluator(library, self._precision, known, ops)
+        for array, symbol, value in zip((*each.stores, *each.totals), each.outputs, results, strict=True):
+            if array.varies is BLOCK and symbol.varies:
+                value = value.reshape(views[array].shape)
+            elif blocks and symbol.varies:
+                value = blocks.leave(value)
+            if array in views:
+                views[array][...] = value
+            else:
+                axes = summed_axes(each.domain, array.varies, value.ndim)
+                totals[array] = library.add_along(value, None if array.varies is TENSOR else axes)
+        return totals
+
+    def _as_stored(self, array: Array, x: Tensor) -> Tensor:
+        # NumPy turns 0-d results into scalars, which have no views.
+        x = x if x.ndim else x.reshape(1)
+        return self._library.bitcast(x, "int16") if array.dtype in HALVES else x

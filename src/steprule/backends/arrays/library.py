@@ -1,0 +1,82 @@
+"""The one adapter for array libraries. NumPy, torch, JAX and TensorFlow each subclass it where they differ."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from steprule.graph.operations import COMPARISONS
+
+# An array of whichever library is in use. They share operators and little else, so no one type describes them.
+Tensor: TypeAlias = Any
+Operations = dict[str, Callable[..., Tensor]]
+
+
+class ArrayLibrary:
+    """`xp` is a module with NumPy's function names."""
+
+    def __init__(self, xp: Any) -> None:
+        self.xp = xp
+        self._operations: dict[str, Operations] = {}
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        """`x` may be a Python number."""
+        return self.xp.asarray(x, dtype=getattr(self.xp, dtype))
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(getattr(self.xp, dtype))
+
+    def constant(self, number: float, dtype: str, like: Tensor) -> Tensor:
+        """An array with no axes that can meet `like`."""
+        return self.cast(number, dtype)
+
+    def add_along(self, x: Tensor, axes: tuple[int, ...] | None) -> Tensor:
+        """These axes stay, with the extent 1. None adds up everything, and leaves no axis."""
+        if axes is None:
+            return self.xp.sum(x)
+        return self.xp.sum(x, axis=axes, keepdims=True) if axes else x
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A library that traces may wrap the function that steps one tensor, to trace it once for each shape."""
+        return function
+
+    def overrides(self) -> Operations:
+        """The element-wise operations that differ from NumPy's."""
+        return {}
+
+    def operations(self, precision: str) -> Operations:
+        """Each element-wise operation, on arrays of this precision. Some of its arguments may be Python numbers."""
+        if precision not in self._operations:
+            self._operations[precision] = self._usual_operations(precision) | self.overrides()
+        return self._operations[precision]
+
+    def _usual_operations(self, precision: str) -> Operations:
+        xp = self.xp
+
+        def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+            if isinstance(a, int | float) and isinstance(b, int | float):
+                a = self.constant(a, {bool: "bool", int: "int32", float: precision}[type(a)], condition)
+            return xp.where(condition, a, b)
+
+        def ratio(a: Tensor, b: Tensor) -> Tensor:
+            if isinstance(b, float):
+                return a / b if b else xp.zeros_like(a)
+            # Dividing by 1 in the unused branch keeps derivatives finite.
+            zero = b == 0
+            return xp.where(zero, 0.0, a / xp.where(zero, 1.0, b))
+
+        return {
+            **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "pow", "xor", *COMPARISONS)},
+            **{op: getattr(xp, op) for op in ("abs", "sqrt", "exp", "log", "maximum", "minimum")},
+            "div": operator.truediv,
+            "and": operator.and_,
+            "or": operator.or_,
+            "shl": operator.lshift,
+            "shr": operator.rshift,
+            "where": where,
+            "ratio": ratio,
+            "flush": lambda x, smallest: xp.where(xp.abs(x) < smallest, 0.0, x),
+            "to_int": lambda x: self.cast(x, "int32"),
+            "to_real": lambda n: self.cast(n, precision),
+            "to_bits": lambda x: self.bitcast(self.cast(x, "float32"), "int32"),
+            "from_bits": lambda bits: self.cast(self.bitcast(bits, "float32"), precision),
+        }

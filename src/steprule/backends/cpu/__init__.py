@@ -1,0 +1,1 @@
+"""Runs passes as explicit vector code, compiled by Numba."""

@@ -1,0 +1,114 @@
+"""Runs a pass over a table of CPU tensors in one native call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from steprule.backends.chunks import SPILL, START, STOP, TABLE_ROW, Table, cut
+from steprule.backends.cpu.driver import CURSOR_BYTES, Job, load_driver
+from steprule.backends.cpu.kernel import compile_pass
+from steprule.backends.cpu.memory import ViewAxes
+from steprule.backends.cpu.threads import ELEMENTS_PER_THREAD, POOL_SIZE, run_with_threads
+from steprule.backends.launcher import Controls, SettingsTable
+from steprule.graph.passes import Pass
+from steprule.graph.shapes import ELEMENT
+from steprule.program import Program
+from steprule.storage.blocks import BLOCK_LENGTH
+from steprule.table import GROUP, count_of, stride_of
+
+CHUNK_LENGTH = 16384
+# Reaching a chunk takes about as long as stepping this many elements.
+_CHUNK_COST = 32
+
+
+class _Ready(NamedTuple):
+    """A job that can be run. `memory` keeps alive what it points to."""
+
+    run: Callable[..., None]
+    cost: int
+    totals: np.ndarray
+    memory: tuple[np.ndarray, ...]
+
+
+class CpuLauncher:
+    """`view_axes` describes weights that must be gathered element by element."""
+
+    def __init__(self, program: Program, table: Table, thread_limit: Callable[[], int], view_axes: ViewAxes) -> None:
+        self._program, self._table, self._thread_limit, self._view_axes = program, table, thread_limit, view_axes
+        self._cursors = np.zeros((POOL_SIZE, CURSOR_BYTES // 8), np.int64)
+        self._element_chunks: Table | None = None
+        self._ready: dict[Pass, _Ready] = {}
+
+    def use_chunks(self, chunks: Table) -> None:
+        """For a program without axes, in place of chunks that cover each tensor from end to end."""
+        self._element_chunks = chunks
+        self._ready.clear()
+
+    def run(self, each: Pass, settings: SettingsTable, controls: Controls) -> None:
+        run, cost, _, _ = self._ready.get(each) or self._make_ready(each, settings)
+        scale, go, window_ends = controls
+        args = (settings.host_address(), float(scale), float(go), float(window_ends))
+        if cost < 2 * ELEMENTS_PER_THREAD:
+            run(*args, 1, 0)
+        else:
+            run_with_threads(run, args, cost, self._thread_limit())
+
+    def totals(self, each: Pass) -> list[float]:
+        return self._ready[each].totals.sum(axis=0).tolist()
+
+    def _make_ready(self, each: Pass, settings: SettingsTable) -> _Ready:
+        program, table, driver = self._program, self._table, load_driver()
+        kernel = compile_pass(each, program.table, program.precision, self._view_axes)
+        chunks = self._cut(each)
+        spills = self._make_room_for_spills(each, chunks)
+        scalars = np.zeros((len(table), 1 + len(each.scalars)), np.int64)
+        totals = np.zeros((len(chunks), len(each.tensor_totals)))
+        job = Job(
+            prepare=kernel.prepare.address,
+            sweep=kernel.sweep.address,
+            finish=kernel.finish.address if kernel.finish else 0,
+            work=driver.work.address,
+            needs_grad=program.needs_grad(each),
+            flushes_subnormals=not program.variant.keeps_subnormals,
+            tensors=len(table),
+            table=table.ctypes.data,
+            table_bytes=8 * table.shape[1],
+            group_offset=8 * program.table.column(GROUP),
+            settings_bytes=8 * settings.table.shape[1],
+            scalars=scalars.ctypes.data,
+            scalars_bytes=8 * scalars.shape[1],
+            chunk_count=len(chunks),
+            chunks=chunks.ctypes.data,
+            totals=totals.ctypes.data,
+            totals_bytes=8 * totals.shape[1],
+            cursors=self._cursors.ctypes.data,
+        )
+        fields = np.array(job, np.int64)
+        cost = int((chunks[:, STOP] - chunks[:, START]).sum()) + _CHUNK_COST * len(chunks)
+        memory = (fields, scalars, chunks, spills)
+        self._ready[each] = _Ready(partial(driver.run, fields.ctypes.data), cost, totals, memory)
+        return self._ready[each]
+
+    def _facts(self, name: str) -> Table:
+        return self._table[:, self._program.table.column(name)]
+
+    def _cut(self, each: Pass) -> Table:
+        if each.domain is ELEMENT and self._element_chunks is not None:
+            return self._element_chunks
+        # Each chunk may spill a whole row of totals, so it takes enough rows to make that a small part of its work.
+        lengths = np.maximum(CHUNK_LENGTH, BLOCK_LENGTH * self._spill_lengths(each))
+        return cut(self._facts(count_of(each.domain)), lengths)
+
+    def _spill_lengths(self, each: Pass) -> Table:
+        strides = (self._facts(stride_of(each.axis_to(array))) for array in each.axis_totals)
+        return sum(strides, np.zeros(len(self._table), np.int64))
+
+    def _make_room_for_spills(self, each: Pass, chunks: Table) -> np.ndarray:
+        lengths = self._spill_lengths(each)[chunks[:, TABLE_ROW]]
+        # A tensor's first chunk begins all of its totals itself.
+        lengths[chunks[:, START] == 0] = 0
+        spills = np.empty(lengths.sum(), self._program.precision)
+        chunks[:, SPILL] = spills.ctypes.data + (lengths.cumsum() - lengths) * spills.itemsize
+        return spills

@@ -1,0 +1,94 @@
+"""Emits the loads and stores of one tile: the elements that a turn of the vector loop takes."""
+
+from collections.abc import Mapping
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from steprule.backends.cpu.arithmetic import BOOL, REALS, Arithmetic
+from steprule.backends.cpu.native import I32, I64
+from steprule.graph.leaves import Array
+from steprule.graph.shapes import BLOCK
+from steprule.storage.bits import ITEM_BYTES
+from steprule.storage.blocks import BLOCK_LENGTH
+
+# The extent and stride of each axis of a weight that must be gathered element by element. Empty for any other.
+ViewAxes = tuple[tuple[int, int], ...]
+_CACHE_LINE = 64
+
+
+def _stored_type(array: Array) -> ir.Type:
+    return REALS.get(array.dtype) or ir.IntType(8 * ITEM_BYTES[array.dtype])
+
+
+class TileMemory:
+    """`bases` has each array's address, and `first` is the tile's first element.
+
+    Masked lanes are never touched, and no alignment is assumed.
+    """
+
+    def __init__(
+        self, arithmetic: Arithmetic, bases: Mapping[Array, ir.Value], views: Mapping[Array, ViewAxes], first: ir.Value
+    ) -> None:
+        self._arithmetic, self._builder, self._mask = arithmetic, arithmetic.builder, arithmetic.mask
+        self._bases, self._views, self._first = bases, views, first
+
+    def load(self, array: Array) -> ir.Value:
+        arithmetic, pointer = self._arithmetic, self._pointer(array)
+        vector = ir.VectorType(_stored_type(array), arithmetic.lanes)
+        if array in self._views:
+            value = self._through_view("gather", vector, array, *self._places(array), vector(None))
+        elif self._mask is None or array.varies is BLOCK:
+            value = self._builder.load(pointer, align=1)
+        else:
+            args = (pointer, I32(1), self._mask, vector(None))
+            value = arithmetic.call("masked.load", vector, *args, overload=vector, suffix=".p0")
+        return arithmetic.convert(value, arithmetic.types["real"] if array.is_real else I32, array.dtype != "uint8")
+
+    def store(self, array: Array, value: ir.Value) -> None:
+        arithmetic, pointer = self._arithmetic, self._pointer(array)
+        value = arithmetic.convert(value, _stored_type(array))
+        if array in self._views:
+            self._through_view("scatter", ir.VoidType(), array, value, *self._places(array))
+        elif self._mask is None or array.varies is BLOCK:
+            self._builder.store(value, pointer, align=1)
+        else:
+            arithmetic.call("masked.store", ir.VoidType(), value, pointer, I32(1), self._mask, suffix=".p0")
+
+    def prefetch(self, array: Array, elements_ahead: ir.Value) -> None:
+        """The hardware's prefetcher stops at each page. A prefetch past the end of an array does nothing."""
+        if self._mask is not None or array.varies is BLOCK or array in self._views:
+            return
+        builder, item_bytes = self._builder, ITEM_BYTES[array.dtype]
+        pointer = builder.bitcast(self._pointer(array), ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for line in range(0, self._arithmetic.lanes * item_bytes, _CACHE_LINE):
+            ahead = builder.gep(pointer, [builder.add(builder.mul(elements_ahead, I64(item_bytes)), I64(line))])
+            # For reading, into every cache, as data.
+            builder.call(prefetch, [ahead, I32(0), I32(3), I32(1)])
+
+    def _pointer(self, array: Array) -> ir.Value:
+        builder, kind = self._builder, _stored_type(array)
+        base = builder.inttoptr(self._bases[array], kind.as_pointer())
+        if array.varies is BLOCK:
+            return builder.gep(base, [builder.udiv(self._first, I64(BLOCK_LENGTH))])
+        vector = ir.VectorType(kind, self._arithmetic.lanes)
+        return builder.bitcast(builder.gep(base, [self._first]), vector.as_pointer())
+
+    def _places(self, array: Array) -> tuple[ir.Value, ir.Value, ir.Value]:
+        """The pointers to a view's elements, their alignment and their mask."""
+        arithmetic, builder, spread = self._arithmetic, self._builder, self._arithmetic.spread
+        index = builder.add(spread(builder.trunc(self._first, I32)), arithmetic.lane_numbers())
+        addresses = spread(self._bases[array])
+        for axis, (extent, stride) in reversed(list(enumerate(self._views[array]))):
+            place = builder.zext(builder.urem(index, spread(I32(extent))) if axis else index, addresses.type)
+            addresses = builder.add(addresses, builder.mul(place, spread(I64(stride * ITEM_BYTES[array.dtype]))))
+            index = builder.udiv(index, spread(I32(extent)))
+        pointers = builder.inttoptr(addresses, ir.VectorType(_stored_type(array).as_pointer(), arithmetic.lanes))
+        return pointers, I32(1), self._mask or spread(BOOL(1))
+
+    def _through_view(self, name: str, result: ir.Type, array: Array, *args: ir.Value) -> ir.Value:
+        lanes = self._arithmetic.lanes
+        vector = ir.VectorType(_stored_type(array), lanes)
+        return self._arithmetic.call(f"masked.{name}", result, *args, overload=vector, suffix=f".v{lanes}p0")

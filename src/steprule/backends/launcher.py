@@ -1,0 +1,39 @@
+"""What the engine and a compiling back end need of each other."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steprule.graph.passes import Pass
+
+# A Python number, or an array of one number on a device, where reading it would mean waiting.
+Scalar = Any
+
+
+class Controls(NamedTuple):
+    """The values of the program's CONTROLS."""
+
+    scale: Scalar = 1.0
+    go: Scalar = True
+    window_ends: Scalar = True
+
+
+class SettingsTable(Protocol):
+    """A row of numbers for each group. The cells in `on_device` are device arrays, and are NaN in `table`."""
+
+    table: NDArray[np.float64]
+    on_device: dict[tuple[int, int], Scalar]
+
+    def host_address(self) -> int:
+        """Of a table with every cell filled in."""
+
+
+class Launcher(Protocol):
+    """Runs a program's passes on all the tensors of an address table. Its owner keeps the addresses true."""
+
+    def run(self, each: Pass, settings: SettingsTable, controls: Controls) -> None: ...
+
+    def totals(self, each: Pass) -> Sequence[Scalar]:
+        """The `tensor_totals` of the pass's last run, each added up over all the tensors."""

@@ -1,0 +1,1 @@
+"""Runs passes as Triton kernels."""

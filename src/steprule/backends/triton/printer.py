@@ -1,0 +1,73 @@
+"""Prints a graph's operations as Triton statements."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from steprule.graph.symbols import Symbol
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_FORMS = {
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in {**_SIGNS, "lt": "<", "le": "<=", "eq": "==", "ne": "!="}.items()},
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "exp", "log")},
+    **{op: f"tl.{op}({{0}}, {{1}}, propagate_nan=tl.PropagateNan.ALL)" for op in ("maximum", "minimum")},
+    # Triton's own negation subtracts from zero, which loses the sign of a zero.
+    "neg": "{0} * -1",
+    "sqrt": "tl.{sqrt}({0})",
+    "pow": "power({0}, {1})",
+    "where": "tl.where({0}, {1}, {2})",
+    "ratio": "tl.where({1} == 0, 0.0, {0} / {1})",
+    "flush": "tl.where(tl.abs({0}) < {1}, 0.0, {0})",
+    "to_int": "{0}.to(tl.int32)",
+    "to_real": "{0}.to({real})",
+    "to_bits": "{0}.to(tl.float32).to(tl.int32, bitcast=True)",
+    "from_bits": "{0}.to(tl.float32, bitcast=True).to({real})",
+    "block_max": "tl.max(tl.where(inside, {0}, 0), axis=1, keep_dims=True)",
+}
+
+# Triton's interpreter has no pow. An exponent beyond 2³⁰ counts as even.
+PRELUDE = """import triton
+import triton.language as tl
+
+
+@triton.jit
+def power(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)
+    size = tl.exp(exponent * tl.log(tl.abs(base)))
+    size = tl.where((exponent == 0) | (base == 1) | ((base == -1) & (exponent == exponent)), 1.0, size)
+    bounded = tl.where(tl.abs(exponent) < 1073741824.0, exponent, 0.0)
+    whole = bounded.to(tl.int32)
+    is_whole = whole.to(bounded.dtype) == bounded
+    is_negative = (base < 0) | (1 / base < 0)
+    signed = tl.where(is_negative & is_whole & ((whole & 1) == 1), size * -1, size)
+    return tl.where((base < 0) & (base > float("-inf")) & ~is_whole, float("nan"), signed)
+"""
+
+
+class Printer:
+    """Names each value `prefix` and a number. Constants are tensors of `shape`, and `names` are already defined."""
+
+    def __init__(
+        self, prefix: str, precision: str, shape: str, names: Mapping[Symbol, str], keeps_subnormals: bool = False
+    ) -> None:
+        self.real, self._prefix, self._shape, self._names = f"tl.{precision}", prefix, shape, dict(names)
+        # The quick float32 root takes a subnormal number for zero.
+        self._sqrt = "sqrt_rn" if keeps_subnormals and precision == "float32" else "sqrt"
+
+    def name(self, symbol: Symbol) -> str:
+        if symbol.op != "constant":
+            return self._names[symbol]
+        # A bare literal would be rounded to float32.
+        dtype = {"real": self.real, "int": "tl.int32", "bool": "tl.int1"}[symbol.kind]
+        literal = f'float("{symbol.detail}")' if symbol.kind == "real" else symbol.detail
+        return f"tl.full({self._shape}, {literal}, {dtype})"
+
+    def assign(self, symbols: Iterable[Symbol], read: Callable[[Symbol], str]) -> Iterator[str]:
+        """A statement for each symbol. `read` gives the expression for a leaf."""
+        for symbol in symbols:
+            if symbol.op == "constant":
+                continue
+            if symbol.op == "leaf":
+                text = read(symbol)
+            else:
+                text = _FORMS[symbol.op].format(*map(self.name, symbol.args), real=self.real, sqrt=self._sqrt)
+            self._names[symbol] = f"{self._prefix}{len(self._names)}"
+            yield f"{self._names[symbol]} = {text}"

@@ -1,0 +1,1 @@
+"""Decides which kernel steps which parameter, and checks before every step that this still holds."""

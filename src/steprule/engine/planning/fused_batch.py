@@ -1,0 +1,121 @@
+"""Parameters that one compiled kernel steps together, through a table of their addresses."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import itemgetter
+
+import numpy as np
+
+from steprule.backends.arrays.library import Tensor
+from steprule.backends.chunks import WEIGHT_SHIFT, Table, cut_runs
+from steprule.backends.cpu.launcher import CHUNK_LENGTH, CpuLauncher
+from steprule.backends.launcher import Controls, Launcher, Scalar
+from steprule.engine.groups import GroupTable
+from steprule.engine.host import Host
+from steprule.engine.inputs import StepInputs, naming
+from steprule.engine.planning.entry import Entry
+from steprule.engine.planning.gradients import Handling, fit_gradient
+from steprule.engine.planning.probe import DTYPE_BITS, Probe
+from steprule.graph.passes import Pass
+from steprule.storage.bits import ITEM_BYTES
+
+
+class FusedBatch:
+    def __init__(self, host: Host, entries: list[Entry]) -> None:
+        self._host, self.entries, self.program = host, entries, entries[0].route.program
+        self._params, self._states = [entry.param for entry in entries], [entry.state for entry in entries]
+        self._state_getters = [itemgetter(array.key) for array in self.program.kept]
+        self._is_wrapped = any(host.arrays.local(param) is not param for param in self._params)
+        self._handled = [entry for entry in entries if entry.handling is not Handling.AS_GIVEN]
+        self.handles_gradients = bool(self._handled)
+        self.spans = np.array([entry.span for entry in entries], np.int64)
+        self._table = self._make_table()
+        self._launcher = self._make_launcher()
+
+    def _make_table(self) -> Table:
+        """With all that never changes. The probe finds the other addresses."""
+        layout, scratch, address = self.program.table, self.program.scratch, self._host.arrays.address
+        shape_facts = lru_cache(layout.shape_facts)
+        rows = []
+        for entry in self.entries:
+            local = entry.route.geometry
+            facts = shape_facts(local.shape, local.order, entry.whole_shape)
+            addresses = [address(entry.scratch[array.key]) for array in scratch]
+            rows.append([*addresses, entry.position, entry.group, *facts])
+        table = np.zeros((len(rows), layout.width), np.int64)
+        table[:, len(layout.arrays) - len(scratch) :] = rows
+        return table
+
+    def _make_launcher(self) -> Launcher:
+        host, route = self._host, self.entries[0].route
+        if route.path == "gpu":
+            scratch = [entry.scratch for entry in self.entries]
+            return host.devices.gpu_launcher(self.program, self._table, scratch, host.arrays.local(self._params[0]))
+        launcher = CpuLauncher(self.program, self._table, host.devices.cpu_threads, route.view_axes)
+        if not (route.geometry.dense or route.view_axes):
+            launcher.use_chunks(np.concatenate([_runs_of_view(row, entry) for row, entry in enumerate(self.entries)]))
+        return launcher
+
+    def add_watched(self, arrays: list[Tensor]) -> None:
+        """Appends the weights, and then each kind of state in turn. Raises KeyError if some state has gone."""
+        first = len(arrays)
+        arrays += self._params
+        for getter in self._state_getters:
+            arrays += map(getter, self._states)
+        if self._is_wrapped:
+            arrays[first:] = map(self._host.arrays.local, arrays[first:])
+
+    def join_probe(self, probe: Probe, layouts: Table, first: int) -> int:
+        """Learns that its watched arrays start at `first` in the probe's list, and gives where they end.
+
+        Also fills in the layouts of its gradients, each of which must be its weight's packed layout.
+        """
+        arrays, count, kinds = self._host.arrays, len(self.entries), 1 + len(self._state_getters)
+        grads = np.array([entry.index for entry in self.entries])
+        watched = first + np.arange(kinds * count).reshape(kinds, count)
+        self._sources, self._addresses = np.vstack([grads, watched]).T.copy(), self._table[:, : 1 + kinds]
+        dtype = self.program.grad_dtype
+        if self.entries[0].route.geometry.dense:
+            code = probe.layouts([arrays.empty(arrays.local(self._params[0]), dtype, (0,))])[0] & DTYPE_BITS
+            layouts[grads] = (layouts[watched[0]] & ~DTYPE_BITS) | code
+        else:
+            layouts[grads] = [probe.layouts([arrays.empty(arrays.local(param), dtype)])[0] for param in self._params]
+        return first + kinds * count
+
+    def follow(self, addresses: Table) -> None:
+        """Takes this batch's addresses from those that the probe found."""
+        self._addresses[...] = addresses[self._sources]
+
+    def weight_addresses(self) -> Table:
+        return self._table[:, self.program.table.column(self.program.weight.visible)]
+
+    def take_gradients(self, inputs: StepInputs, grads: list[Tensor | None]) -> bool:
+        for entry in self._handled:
+            grad = grads[entry.index]
+            if grad is None:
+                continue
+            if inputs.params[entry.index] is not entry.param:
+                return False
+            if entry.handling is Handling.UNWRAPPED:
+                grads[entry.index] = self._host.gradients.dense(entry.param, grad)
+            else:
+                with naming(entry.name):
+                    grads[entry.index] = fit_gradient(self._host, entry.param, grad)
+        return True
+
+    def release(self) -> None:
+        """The plan holds the gradients."""
+
+    def run(self, each: Pass, groups: GroupTable, controls: Controls) -> None:
+        self._launcher.run(each, groups, controls)
+
+    def totals(self, each: Pass) -> Sequence[Scalar]:
+        return self._launcher.totals(each)
+
+
+def _runs_of_view(row: int, entry: Entry) -> Table:
+    view = entry.route.geometry
+    starts = np.arange(0, view.size, view.run)
+    places = np.array(view.strides) @ np.unravel_index(starts, view.shape)
+    shifts = (places - starts) * ITEM_BYTES[entry.route.program.weight_dtype]
+    return cut_runs(row, starts, view.run, CHUNK_LENGTH, WEIGHT_SHIFT, shifts)

@@ -1,0 +1,159 @@
+"""Which kernel steps which parameter. A plan is made once, and checked against the live objects before every step."""
+
+from collections.abc import Hashable
+from itertools import repeat, zip_longest
+from operator import contains
+
+import numpy as np
+
+from steprule.backends.arrays.library import Tensor
+from steprule.engine.geometry import overlapping
+from steprule.engine.groups import GroupTable
+from steprule.engine.host import Host
+from steprule.engine.inputs import Group, StepInputs
+from steprule.engine.planning import lazy_rows
+from steprule.engine.planning.array_batch import ArrayBatch
+from steprule.engine.planning.entry import Entry
+from steprule.engine.planning.fused_batch import FusedBatch
+from steprule.engine.planning.gradients import Handling
+from steprule.engine.planning.probe import NEVER, STALE, UNMOVED, UNUSABLE
+from steprule.engine.planning.stages import Batch, PlannedStage
+from steprule.engine.state.fitting import compactable_keys
+
+
+class Plan:
+    """It holds the parameters and their state dicts, but no state array, so it never keeps replaced memory alive.
+
+    `duplicates` are the indices at which a parameter is listed for a second time.
+    """
+
+    def __init__(
+        self, host: Host, groups: GroupTable, inputs: StepInputs, entries: list[Entry], duplicates: list[int]
+    ) -> None:
+        self._host, self._duplicates, self.entries = host, duplicates, entries
+        self._groups_version, self._group_sizes = groups.version, list(map(len, inputs.members))
+        self._owners = _owners(inputs)
+        self._lazy = [entry for entry in entries if groups.settings[entry.group]["lazy"]]
+        self._eight_bit = [entry for entry in entries if entry.route.program.state_dtype == "int8"]
+        self._eight_bit_states = [entry.state for entry in self._eight_bit]
+        programs = {id(entry.route.program): entry.route.program for entry in self._eight_bit}
+        self._keys_left_free = {key for program in programs.values() for key in compactable_keys(program)}
+        self.working_copies = [copy for entry in entries for copy in entry.working_copies]
+        self.expanded = [entry for entry in entries if entry.compact_program]
+        self.on_device = any(entry.route.path == "gpu" for entry in entries)
+
+        self.batches = _make_batches(host, entries)
+        self._fused = [batch for batch in self.batches if isinstance(batch, FusedBatch)]
+        self._in_python = [batch for batch in self.batches if batch.handles_gradients]
+        self._expect_layouts(len(inputs.params))
+        self._make_stages(groups.settings[0])
+        # Gradients that were made for a step must outlive the kernel that reads them.
+        self._held: list[Tensor | None] = []
+
+    def _make_stages(self, first_group: Group) -> None:
+        host, batches, accumulates = self._host, self.batches, first_group["accumulate"] > 1
+        self.accumulation = PlannedStage(host, [(each, each.program.accumulation) for each in batches if accumulates])
+        self.measurement = PlannedStage(host, [(batch, batch.program.measurement) for batch in batches])
+        # Counted from the end, so that no batch writes anything before the last stage.
+        backwards = zip_longest(*(reversed(batch.program.update) for batch in batches), fillvalue=())
+        self.update = [
+            PlannedStage(host, [(batch, each) for batch, stage in zip(batches, stages, strict=True) for each in stage])
+            for stages in reversed(list(backwards))
+        ]
+        needs_python = self.on_device or self.working_copies or self.expanded or self._fused != batches
+        decides = accumulates or first_group["max_grad_norm"] is not None
+        # Whether a step has nothing to decide, and does all of its writing in one native call.
+        self.is_plain = bool(batches) and len(self.update[-1].runs) == 1 and not (needs_python or decides)
+
+    def _expect_layouts(self, count: int) -> None:
+        """The probe sees the `count` gradients, and then each batch's weights and state."""
+        self._probe = self._host.devices.probe()
+        # A gradient that no batch expects makes the plan stale.
+        layouts = np.concatenate([np.full(count, NEVER), self._probe.layouts(self._with_watched([]))])
+        if (layouts == UNUSABLE).any():
+            raise ValueError("a parameter or its state has no memory that a kernel can use")
+        first = count
+        for batch in self._fused:
+            first = batch.join_probe(self._probe, layouts, first)
+        self._found = np.stack([np.zeros_like(layouts), layouts])
+
+    def _with_watched(self, grads: list[Tensor | None]) -> list[Tensor | None]:
+        arrays = grads.copy()
+        for batch in self._fused:
+            batch.add_watched(arrays)
+        return arrays
+
+    def is_for(self, groups: GroupTable, inputs: StepInputs) -> bool:
+        """Whether the groups still have the sizes and the switches that were planned for."""
+        return self._groups_version is groups.version and self._group_sizes == list(map(len, inputs.members))
+
+    def bind(self, inputs: StepInputs) -> bool:
+        """Points the batches at today's memory, or says that this plan no longer describes it."""
+        for key in self._keys_left_free:
+            if any(map(contains, self._eight_bit_states, repeat(key))):
+                return False
+        for copy in self.working_copies:
+            if not copy.is_current():
+                return False
+            copy.read()
+        try:
+            arrays = self._held = self._with_watched(inputs.grads)
+        except KeyError:
+            return False
+        for index in self._duplicates:
+            arrays[index] = None
+        if self._lazy and lazy_rows.sparsity_changed(self._host, self._lazy, arrays):
+            return False
+        for batch in self._in_python:
+            if not batch.take_gradients(inputs, arrays):
+                return False
+
+        count = len(inputs.params)
+        moved = self._probe.scan(_owners(inputs), self._owners, arrays, count, self._found)
+        if moved == STALE:
+            return False
+        if moved != UNMOVED:
+            for batch in self._fused:
+                batch.follow(self._found[0])
+        return moved < count or not self._weights_overlap()
+
+    def release(self) -> None:
+        """Lets go of the arrays that were held for the length of a step."""
+        self._held = []
+        for batch in self._in_python:
+            batch.release()
+
+    def unchanged_entries(self, inputs: StepInputs) -> dict[int, Entry]:
+        """This plan's entries by index, if all that has changed is that more parameters have gradients."""
+        entries = {entry.index: entry for entry in self.entries}
+        known = [grad if index in entries else None for index, grad in enumerate(inputs.grads)]
+        self.release()
+        # A scan that gave up has noted addresses that the batches have not seen.
+        self._found[0] = 0
+        holds = len(entries) < len(inputs.params) and self.bind(inputs._replace(grads=known))
+        self.release()
+        return entries if holds else {}
+
+    def _weights_overlap(self) -> bool:
+        starts = np.concatenate([batch.weight_addresses() for batch in self._fused])
+        return len(overlapping(starts, np.concatenate([batch.spans for batch in self._fused]))) > 0
+
+
+def _owners(inputs: StepInputs) -> list[object]:
+    """The objects through which the arrays are reached. A plan holds only while these are the very same."""
+    return [*inputs.params, *inputs.state, *inputs.state.values()]
+
+
+def _make_batches(host: Host, entries: list[Entry]) -> list[Batch]:
+    together: dict[Hashable, list[Entry]] = {}
+    batches: list[Batch] = []
+    for entry in entries:
+        route, device = entry.route, host.arrays.local(entry.param).device
+        if entry.handling is Handling.LAZY_ROWS:
+            batches.append(lazy_rows.batch_for(host, entry))
+        else:
+            key = (route.path, id(route.program), device, route.sharding, route.geometry.dense, route.view_axes)
+            together.setdefault(key, []).append(entry)
+    for members in together.values():
+        batches.append(ArrayBatch(host, members) if members[0].route.path == "array" else FusedBatch(host, members))
+    return batches

@@ -1,0 +1,167 @@
+"""Goes through the parameters one by one, in Python. This is the slow, thorough check that a plan starts from."""
+
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from steprule.backends.arrays.library import Tensor
+from steprule.engine.allocation import check_memory, filled_for
+from steprule.engine.geometry import overlapping
+from steprule.engine.groups import GroupTable
+from steprule.engine.host import Host
+from steprule.engine.inputs import Group, ParamState, Place, State, StepInputs, naming, parameter_name
+from steprule.engine.planning import lazy_rows
+from steprule.engine.planning.entry import Entry
+from steprule.engine.planning.gradients import GradientForm, Handling, dense_form
+from steprule.engine.planning.plan import Plan
+from steprule.engine.planning.routing import Programs, choose_route
+from steprule.engine.state.fitting import compactable_keys, fit_state
+from steprule.engine.state.sharing import WorkingCopy
+from steprule.graph.shapes import TENSOR
+from steprule.program import STEP
+from steprule.storage.weights import REMAINDER
+
+
+class Planner:
+    """`first` is the first parameter's place, which is not the origin if these are part of a larger optimizer."""
+
+    def __init__(self, host: Host, programs: Programs, groups: GroupTable, first: Place) -> None:
+        self._host, self._programs, self._groups, self._first = host, programs, groups, first
+        # By index. Only hints: they say what to expect of a gradient that is absent just now.
+        self._forms: dict[int, GradientForm] = {}
+        # By their identity and their weight's dtype, which gives their bits a meaning.
+        self._remainders: WeakValueDictionary[tuple[int, str], Tensor] = WeakValueDictionary()
+        # The keys of the state that the last plan brought into being.
+        self.created: list[Hashable] = []
+
+    def plan(self, inputs: StepInputs, unchanged: Mapping[int, Entry]) -> Plan:
+        """`unchanged` has entries by index that need no check. State changes only once all the others have passed."""
+        entries, new_states, duplicates = [], [], []
+        seen: set[int] = set()
+        places = ((group, at) for group, members in enumerate(inputs.members) for at in range(len(members)))
+        for index, (param, (group, at)) in enumerate(zip(inputs.params, places, strict=True)):
+            if id(param) in seen:
+                duplicates.append(index)
+            elif index in unchanged:
+                entries.append(unchanged[index])
+            elif examined := self._examine(inputs, Place(index, group, at)):
+                entries.append(examined[0])
+                new_states.append(examined)
+            seen.add(id(param))
+        self._separate_overlapping(entries)
+        for entry, new in new_states:
+            self._install(entry, new, inputs.state)
+            self._make_scratch(entry)
+        return Plan(self._host, self._groups, inputs, entries, duplicates)
+
+    def create_state(self, groups: Sequence[Group], state: State) -> None:
+        """Without waiting for gradients. What cannot be stepped is reported when it first has one."""
+        places = ((at, param) for at, group in enumerate(groups) for param in group["params"])
+        for index, (at, param) in enumerate(places):
+            with suppress(ValueError):
+                state[self._host.state.key(index, param)] = self._new_state(self._entry(param, "", index, at), {})
+
+    def compact(self, entry: Entry, state: State) -> None:
+        """Turns edited state back into 8 bits. The entry's plan is then out of date."""
+        entry.route.program = entry.compact_program or entry.route.program
+        self._install(entry, self._new_state(entry, state[self._host.state.key(entry.position, entry.param)]), state)
+
+    def _examine(self, inputs: StepInputs, place: Place) -> tuple[Entry, ParamState] | None:
+        """A parameter's entry and its new state, or None if it stays out of the plan."""
+        index, first = place.position, self._first
+        param, grad = inputs.params[index], inputs.grads[index]
+        old = inputs.state.get(self._host.state.key(first.position + index, param)) or {}
+        if grad is None and not old and index not in self._forms:
+            return None
+        name = parameter_name(inputs.groups[place.group], first.group + place.group, first.in_group + place.in_group)
+        if grad is not None:
+            with naming(name):
+                self._forms[index] = self._form_of(param, grad, place.group)
+                entry = self._entry(param, name, index, place.group)
+                return entry, self._new_state(self._expanded_if_edited(entry, old), old)
+        # As in torch, nothing is asked of a parameter until it has a gradient. It stays in the plan if it can.
+        with suppress(ValueError):
+            entry = self._entry(param, name, index, place.group)
+            if old or not entry.route.program.kept:
+                new = self._new_state(self._expanded_if_edited(entry, old), old)
+                # With no count in the state, a new buffer would pass for one that has had its first step.
+                if not entry.route.program.hides_step or new[STEP.key]:
+                    return entry, new
+        return None
+
+    def _form_of(self, param: Tensor, grad: Tensor, group: int) -> GradientForm:
+        if lazy_rows.applies(self._host, self._groups.settings[group], grad):
+            return lazy_rows.form_of(self._host, param, grad)
+        return dense_form(self._host, param, grad)
+
+    def _entry(self, param: Tensor, name: str, index: int, group: int) -> Entry:
+        host, form = self._host, self._forms.get(index, GradientForm())
+        if form.handling is Handling.AS_GIVEN and host.gradients.may_hide_sign(param):
+            form = GradientForm(form.dtype, Handling.UNWRAPPED)
+        variant, settings = self._groups.variants[group], self._groups.settings[group]
+        route = choose_route(host, self._programs, param, variant, settings, form)
+        check_memory(host.arrays, host.arrays.local(param), written=True)
+        return Entry(param, name, index, self._first.position + index, group, route, form.handling)
+
+    def _expanded_if_edited(self, entry: Entry, old: ParamState) -> Entry:
+        """8 bits cannot hold every edit, such as a first moment over a second moment of zero."""
+        program = entry.route.program
+        edited = [key for key in compactable_keys(program) if key in old]
+        if program.state_dtype == "int8" and edited:
+            if any(self._host.state.is_shared(old[key]) for key in edited):
+                raise ValueError("its state is in shared memory, and would leave it to become 8-bit state")
+            entry.compact_program = program
+            entry.route.program = self._programs.interned(replace(program, state_dtype=program.precision))
+        return entry
+
+    def _new_state(self, entry: Entry, old: ParamState) -> ParamState:
+        other_dtype = "float16" if entry.route.program.weight_dtype == "bfloat16" else "bfloat16"
+        if (id(old.get(REMAINDER)), other_dtype) in self._remainders:
+            old = {**old, REMAINDER: None}
+        route = entry.route
+        return fit_state(self._host, route.program, route.path, entry.param, old, self._groups.settings[entry.group])
+
+    def _separate_overlapping(self, entries: list[Entry]) -> None:
+        """Weights that share memory are stepped one after another, as torch's loop does."""
+        arrays = self._host.arrays
+        plain = [each for each in entries if each.route.path != "array" or arrays.is_plain(arrays.local(each.param))]
+        starts = np.array([arrays.address(arrays.local(entry.param)) for entry in plain], np.int64)
+        for at in overlapping(starts, np.array([entry.span for entry in plain], np.int64)):
+            entry = plain[at]
+            entry.route.path, entry.route.reason = "array", "its memory meets another parameter's"
+            entry.shares_memory = True
+
+    def _install(self, entry: Entry, new: ParamState, state: State) -> None:
+        """Puts the new state in the place of the old, inside the same dict."""
+        host, program = self._host, entry.route.program
+        key = host.state.key(entry.position, entry.param)
+        old, private = state.get(key) or {}, {}
+        if program.hides_step and entry.route.path != "gpu":
+            private[STEP.key] = new.pop(STEP.key)
+        if REMAINDER in new:
+            self._remainders[id(new[REMAINDER]), program.weight_dtype] = new[REMAINDER]
+        for name in (STEP.key, *(slot.key for slot in program.variant.rule.state.values())):
+            if name in new and new[name] is not old.get(name) and host.state.is_shared(old.get(name)):
+                private[name], new[name] = new[name], old[name]
+                entry.working_copies.append(WorkingCopy(host.arrays, old, name, private[name]))
+        if new or key in state:
+            if all(value is None for value in old.values()):
+                self.created.append(key)
+            entry.state = state.setdefault(key, {})
+            entry.state.update(new)
+            for stale in entry.state.keys() - new.keys():
+                del entry.state[stale]
+        if private:
+            entry.state = ChainMap(private, entry.state)
+
+    def _make_scratch(self, entry: Entry) -> None:
+        host, weight = self._host, self._host.arrays.local(entry.param)
+        for array in entry.route.program.scratch:
+            if array.varies is TENSOR:
+                entry.scratch[array.key] = host.state.counter(0.0, weight, entry.route.path)
+            else:
+                entry.scratch[array.key] = filled_for(host.arrays, array, weight, 0.0)

@@ -1,0 +1,196 @@
+"""Joins a rule and its storage into a program: the stages of passes that step one tensor.
+
+This is the only place where a step is assembled.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from steprule.graph.functions import maximum, minimum, where
+from steprule.graph.leaves import Array, Control, Stores
+from steprule.graph.passes import Pass, Stage, cut
+from steprule.graph.reductions import as_totals, squares
+from steprule.graph.shapes import ELEMENT, TENSOR
+from steprule.graph.symbols import Symbol, Value, lift, ordered, unspread
+from steprule.rules import Variant
+from steprule.storage.bits import EPSILON, precision_for
+from steprule.storage.halves import read_float
+from steprule.storage.noise import Noise
+from steprule.storage.state import StateFormat
+from steprule.storage.weights import WeightFormat
+from steprule.table import TableLayout
+
+# The gradients' factor, whether to act at all, and whether a window of accumulated gradients ends with this step.
+CONTROLS = SCALE, GO, WINDOW_ENDS = tuple(Control(number).load() for number in range(3))
+
+STEP = Array("step", "float64", TENSOR)
+GRAD_COUNT = Array("grad_count", "float64", TENSOR)
+# Clipping adds these up over all tensors.
+GRAD_SQUARES = (Array("plain squares", "float64", TENSOR), Array("shrunk squares", "float64", TENSOR))
+
+
+class Update(NamedTuple):
+    """One tensor's new `weight` and `state`, by slot name, before they are encoded. `delta` is the weight's move."""
+
+    weight: Symbol
+    delta: Symbol
+    state: dict[str, Symbol]
+
+
+def trace_update(
+    variant: Variant, weight: WeightFormat, state: StateFormat, g: Symbol, t: Symbol, resolution: Value
+) -> Update:
+    """The rule's own update, with what every rule has around it: clipping by value, `maximize` and weight decay."""
+    h, p, shrink = variant.hyperparameters(resolution), weight.read(), lift(0)
+    if h.max_grad_value is not None:
+        g = minimum(maximum(g, -h.max_grad_value), h.max_grad_value)
+    if h.maximize:
+        g = -g
+    if not variant.rule.applies_decay:
+        if h.decoupled_weight_decay:
+            shrink = lift(h.lr * h.weight_decay)
+        else:
+            g = g + h.weight_decay * p
+    change, new_state = variant.trace(state.read, g, p, t, resolution)
+    # This is not `p + delta`, in which an infinite weight would turn into NaN.
+    return Update((1 - shrink) * p - change, _negated(unspread(change + shrink * p)), new_state)
+
+
+def _negated(value: Symbol) -> Symbol:
+    """Where it can, without another operation on the elements."""
+    if value.op == "mul" and not value.args[0].varies:
+        return -value.args[0] * value.args[1]
+    return value.args[0] if value.op == "neg" else -value
+
+
+@dataclass(frozen=True)
+class Program:
+    """Everything that tensors must share to be stepped by the same kernels, and the passes that follow from it.
+
+    A step runs `accumulation` if it accumulates, then `measurement` if it clips, and then the `update` stages.
+    """
+
+    variant: Variant
+    weight_dtype: str
+    grad_dtype: str
+    state_dtype: str
+    compact_remainder: bool = False
+    accumulates: bool = False
+
+    @property
+    def precision(self) -> str:
+        """The dtype of the arithmetic on elements."""
+        return precision_for(self.weight_dtype)
+
+    @property
+    def grad(self) -> Array:
+        return Array("grad", self.grad_dtype)
+
+    @property
+    def grad_sum(self) -> Array:
+        return Array("grad_sum", self.precision)
+
+    @cached_property
+    def weight(self) -> WeightFormat:
+        return WeightFormat(self.weight_dtype, self.compact_remainder)
+
+    @cached_property
+    def state(self) -> StateFormat:
+        slots = self.variant.rule.state
+        dtypes = {
+            name: self.state_dtype if slots[name].may_be_compact else self.precision for name in self.variant.slots
+        }
+        return StateFormat(slots, dtypes, keeps_subnormals=self.variant.keeps_subnormals)
+
+    @cached_property
+    def kept(self) -> tuple[Array, ...]:
+        """The arrays that last from step to step, in the optimizer's state."""
+        kept = list(self.state.arrays)
+        if self.variant.rule.keeps_step or STEP.load() in self._nodes:
+            kept.insert(0, STEP)
+        if self.weight.remainder:
+            kept.append(self.weight.remainder)
+        if self.accumulates:
+            kept += [self.grad_sum, GRAD_COUNT]
+        return tuple(kept)
+
+    @cached_property
+    def scratch(self) -> tuple[Array, ...]:
+        """The arrays that carry values from one stage of the update to a later one."""
+        return tuple(array for stage in self.update[:-1] for each in stage for array in (*each.stores, *each.totals))
+
+    @property
+    def hides_step(self) -> bool:
+        """Whether the count says only that the buffers are new, which torch's SGD does not show in its state."""
+        plain = self.state_dtype == self.precision and not self.compact_remainder and not self.accumulates
+        return plain and not self.variant.rule.keeps_step and STEP in self.kept
+
+    @cached_property
+    def never_negative(self) -> set[Array]:
+        """The arrays of plain state that hold squares or sizes."""
+        slots = (self.variant.rule.state[name] for name in self.variant.slots)
+        return {Array(slot.key, self.precision) for slot in slots if slot.kind in ("square", "magnitude")}
+
+    @cached_property
+    def uses_axes(self) -> bool:
+        """Whether anything has a value for each row, column or matrix."""
+        return self.table.domains != (ELEMENT,)
+
+    @cached_property
+    def is_elementwise(self) -> bool:
+        """Whether an element's update needs nothing from the rest of its tensor, not even its size."""
+        return not (self.scratch or self.uses_axes or self.table.extents)
+
+    @cached_property
+    def table(self) -> TableLayout:
+        arrays = (self.grad, self.weight.visible, *self.kept, *self.scratch)
+        passes = [each for stage in self.update for each in stage]
+        return TableLayout.for_passes(arrays, self.variant.rule.number_leaves, passes)
+
+    def needs_grad(self, each: Pass) -> bool:
+        """A window's sum is applied whether or not its last batch gave this tensor a gradient."""
+        return not self.accumulates or each is self.accumulation
+
+    @cached_property
+    def accumulation(self) -> Pass:
+        count = GRAD_COUNT.load()
+        total = where(count > 0, self.grad_sum.load(), 0) + SCALE * read_float(self.grad)
+        return Pass(ELEMENT, GO != 0, {self.grad_sum: total, GRAD_COUNT: count + lift(GO != 0)}, {})
+
+    @cached_property
+    def measurement(self) -> Pass:
+        totals = dict(zip(GRAD_SQUARES, squares(self._gradient, self.precision), strict=True))
+        return Pass(ELEMENT, self._active, {}, totals)
+
+    @cached_property
+    def update(self) -> list[Stage]:
+        stores = {STEP: STEP.load() + 1} if STEP in self.kept else {}
+        stores |= self._encoded
+        for array, value in stores.items():
+            if array.varies is TENSOR:
+                stores[array] = where(self._active, value, array.load())
+        if self.accumulates:
+            stores[GRAD_COUNT] = where(WINDOW_ENDS != 0, 0, GRAD_COUNT.load())
+        return cut(stores, self._active, self.precision)
+
+    @property
+    def _gradient(self) -> Symbol:
+        return read_float(self.grad_sum if self.accumulates else self.grad)
+
+    @property
+    def _active(self) -> Symbol:
+        return (GO != 0) & (GRAD_COUNT.load() > 0) if self.accumulates else GO != 0
+
+    @cached_property
+    def _encoded(self) -> Stores:
+        t = STEP.load() + 1
+        resolution = max(EPSILON[self.state_dtype], EPSILON[self.precision])
+        update = trace_update(self.variant, self.weight, self.state, SCALE * self._gradient, t, resolution)
+        noise = Noise(t)
+        stores = self.state.write(update.state, noise) | self.weight.write(update.weight, noise)
+        return dict(zip(stores, as_totals(stores.values(), self.precision), strict=True))
+
+    @cached_property
+    def _nodes(self) -> set[Symbol]:
+        return set(ordered(self._encoded.values()))

@@ -15,8 +15,7 @@ from steprule.bench.timing import LIMIT, OURS, Cell
 from steprule.rules import RULES
 
 SUITES = ("torch", "loop", "storage", "corner", "numpy", "keras", "optax")
-# NAdamax has no peer.
-_OPTIMIZERS = {key: rule.name for key, rule in RULES.items() if key != "nadamax"}
+_OPTIMIZERS = {key: rule.name for key, rule in RULES.items()}
 
 
 def _choice_list(choices: dict[str, str]) -> Callable[[str], list[str]]:
@@ -64,6 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
         for cell in cells:
             print(_line(cell), flush=True)
             done.append(cell)
+        if not done:
+            print("no peer is installed for these optimizers")
+            continue
         worst = ", ".join(
             f"{cell.speedup:.2f}x ({cell.work}, {cell.shapes})"
             for cell in sorted(done, key=lambda cell: cell.speedup)[:3]
@@ -73,7 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _cells(suite: str, arguments: argparse.Namespace) -> Iterator[Cell]:
-    cells = import_module(f"steprule.bench.{suite}_suite").cells
+    module = import_module(f"steprule.bench.{suite}_suite")
+    cells = module.cells
     accepted = inspect.signature(cells).parameters
     if arguments.device == "cuda":
         if "device" not in accepted:
@@ -82,7 +85,7 @@ def _cells(suite: str, arguments: argparse.Namespace) -> Iterator[Cell]:
             raise SystemExit("steprule bench: torch finds no CUDA device")
     options = {"device": arguments.device, "compiled": arguments.compile}
     return cells(
-        arguments.optimizers,
+        list(filter(module.has_peer, arguments.optimizers)),
         arguments.shapes,
         arguments.seconds,
         **{name: options[name] for name in options.keys() & accepted},

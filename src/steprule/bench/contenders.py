@@ -2,6 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from steprule.bench.shapes import Shapes
@@ -15,6 +18,17 @@ import steprule.torch
 
 Builder = Callable[[Any], Any]
 
+_MODES = {"loop": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+# For optimizers that torch lacks: a label, a module, a class, and the settings under which it does our work.
+_OTHER_PEERS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
+    "Lamb": [
+        ("timm", "timm.optim", "Lamb", {"max_grad_norm": None, "foreach": False}),
+        ("timm foreach", "timm.optim", "Lamb", {"max_grad_norm": None, "foreach": True}),
+        ("pytorch_optimizer", "pytorch_optimizer", "Lamb", {"weight_decay": 0.01, "foreach": False}),
+        ("pytorch_optimizer foreach", "pytorch_optimizer", "Lamb", {"weight_decay": 0.01, "foreach": True}),
+    ],
+}
+
 
 def parameters(shapes: Shapes, device: str = "cpu", dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
     """Each with a gradient."""
@@ -24,19 +38,23 @@ def parameters(shapes: Shapes, device: str = "cpu", dtype: torch.dtype = torch.f
     return params
 
 
+def has_peer(name: str) -> bool:
+    return len(builders(name)) > 1
+
+
 def builders(name: str, without: Iterable[str] = (), **settings: Any) -> dict[str, Builder]:
-    """Ours, and torch's in each of its eager modes. SGD has momentum unless told otherwise."""
+    """Ours, torch's in each of its eager modes, and those of other installed libraries. SGD has momentum."""
     settings = {"momentum": 0.9, **settings} if name == "SGD" else settings
-    theirs = getattr(torch.optim, name)
-    modes: dict[str, dict[str, bool]] = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
-    if "fused" in inspect.signature(theirs).parameters:
-        modes["fused"] = {"fused": True}
-
-    def builder(cls: Any, mode: dict[str, bool]) -> Builder:
-        return lambda params: cls(params, **settings, **mode)
-
-    peers = {mode: builder(theirs, flags) for mode, flags in modes.items() if mode not in without}
-    return {OURS: builder(getattr(steprule.torch, name), {}), **peers}
+    found: dict[str, Builder] = {OURS: partial(getattr(steprule.torch, name), **settings)}
+    if theirs := getattr(torch.optim, name, None):
+        arguments = inspect.signature(theirs).parameters
+        for mode, flags in _MODES.items():
+            if mode == "loop" or flags.keys() <= arguments.keys():
+                found[mode] = partial(theirs, **settings, **{key: flags[key] for key in flags.keys() & arguments})
+    for label, module, class_name, own in _OTHER_PEERS.get(name, ()):
+        if find_spec(module.partition(".")[0]):
+            found[label] = partial(getattr(import_module(module), class_name), **settings, **own)
+    return {label: builder for label, builder in found.items() if label not in without}
 
 
 def arrays_of(optimizer: Any) -> list[list[torch.Tensor]]:

@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 
 from steprule.bench.contenders import Builder, builders, parameters, torch
+from steprule.bench.contenders import has_peer as has_peer
 from steprule.bench.shapes import SHAPES, Shapes
-from steprule.bench.timing import Call, Cell, race
+from steprule.bench.timing import OURS, Call, Cell, race
 
 
 def _same(params: list[Any]) -> Any:
@@ -141,7 +142,7 @@ def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float) -> I
             yield Cell(name, title, times)
     for name in optimizers:
         calls = {mode: _other_calls(make) for mode, make in builders(name).items()}
-        for title in calls["loop"]:
+        for title in calls[OURS]:
             ahead = {mode: each[title][0] for mode, each in calls.items()}
             yield Cell(name, title, race({mode: each[title][1] for mode, each in calls.items()}, seconds, ahead))
 

@@ -16,6 +16,10 @@ with needs_extra("keras"):
 import steprule.keras
 
 
+def has_peer(name: str) -> bool:
+    return hasattr(keras.optimizers, name.replace("NAdam", "Nadam"))
+
+
 def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float) -> Iterator[Cell]:
     backend = keras.config.backend()
     for shape_set in shapes:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from steprule.bench.contenders import builders, clock_for, torch
+from steprule.bench.contenders import has_peer as has_peer
 from steprule.bench.timing import Cell, race
 
 nn = torch.nn

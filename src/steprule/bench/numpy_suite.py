@@ -15,6 +15,10 @@ from steprule.bench.timing import LIMIT, OURS, Call, Cell, race
 RATE, BETA1, BETA2, EPS, DECAY = 1e-3, 0.9, 0.999, 1e-8, 1e-2
 
 
+def has_peer(name: str) -> bool:
+    return hasattr(PlainNumpy, f"_{name.lower()}")
+
+
 def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float) -> Iterator[Cell]:
     for shape_set in shapes:
         for name in optimizers:

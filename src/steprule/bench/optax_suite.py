@@ -16,6 +16,10 @@ with needs_extra("jax"):
 import steprule.optax
 
 
+def has_peer(name: str) -> bool:
+    return hasattr(optax, name.lower())
+
+
 def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float) -> Iterator[Cell]:
     for shape_set in shapes:
         for name in optimizers:

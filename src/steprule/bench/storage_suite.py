@@ -22,6 +22,10 @@ _FORMATS: dict[str, tuple[torch.dtype, StateDType, bool]] = {
 }
 
 
+def has_peer(name: str) -> bool:
+    return name == "AdamW"
+
+
 def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float, device: str = "cpu") -> Iterator[Cell]:
     for shape_set in shapes:
         peer = torch.optim.AdamW(parameters(SHAPES[shape_set], device), fused=True)

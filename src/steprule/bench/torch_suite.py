@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steprule.bench.contenders import arrays_of, builders, bytes_moved, clock_for, parameters, torch
+from steprule.bench.contenders import has_peer as has_peer
 from steprule.bench.limit import touching
 from steprule.bench.shapes import SHAPES
 from steprule.bench.timing import COMPILED, LIMIT, OURS, Call, Cell, race
@@ -26,7 +27,8 @@ def cells(
 
 
 def _touching(optimizer: Any) -> Call:
-    return touching([[tensor.detach().numpy() for tensor in row] for row in arrays_of(optimizer)])
+    arrays = [[tensor.detach().numpy() for tensor in row] for row in arrays_of(optimizer)]
+    return touching(arrays, reads_first=optimizer.rule.name == "Lamb")
 
 
 def _copying(optimizer: Any, device: str) -> Call:

@@ -110,7 +110,7 @@ class GroupTable:
         changes = {
             name: (old, new) for name, old, new in zip(self._names, last, values, strict=False) if new is not old
         }
-        if last and all(self._leaves_variant_alone(name, *change) for name, change in changes.items()):
+        if last and self._leave_variant_alone(at, changes):
             for name, (_, value) in changes.items():
                 self._check_and_write(at, name, value)
                 self.settings[at][name] = value
@@ -118,9 +118,12 @@ class GroupTable:
             self._read_group(at, groups)
         self._last_others[at] = tuple(map(_remembered, values))
 
-    def _leaves_variant_alone(self, name: str, old: object, new: object) -> bool:
-        """Whether a number is zero may decide which buffers exist, and `eps` whether subnormals are kept."""
-        return name in self._rule.numbers and name != "eps" and not is_off(old) and not is_off(new)
+    def _leave_variant_alone(self, at: int, changes: Mapping[str, tuple[object, object]]) -> bool:
+        """Zero may switch a buffer off, `eps` decides on subnormals, and any number may make compact state delicate."""
+        if "eps" in changes or self.settings[at]["state_dtype"]:
+            return False
+        numbers = self._rule.numbers
+        return all(name in numbers and not is_off(old) and not is_off(new) for name, (old, new) in changes.items())
 
     def _read_group(self, at: int, groups: Sequence[Group]) -> None:
         settings = self._rule.settings(groups[at]["convention"], groups[at])

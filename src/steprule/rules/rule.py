@@ -23,6 +23,7 @@ class Rule:
         A slot that is switched off arrives as None.
     defaults: the settings that users pass. Numbers and tuples of numbers may change at any step.
         Booleans and strings are switches, which `update` may test with `if`.
+    switches: settings that are switches although they are numbers or None, such as a count of iterations.
     ranges: the lowest and highest value of each number that has limits.
     form: settings in which conventions differ, and which users seldom pass.
     conventions: for each convention that has this optimizer, where it departs from `defaults` and `form`.
@@ -43,6 +44,7 @@ class Rule:
         *,
         state: Mapping[str, Slot] | None = None,
         defaults: Mapping[str, Any] | None = None,
+        switches: tuple[str, ...] = (),
         ranges: Mapping[str, Range] | None = None,
         form: Mapping[str, Any] | None = None,
         conventions: Mapping[str, Mapping[str, Any]] | None = None,
@@ -64,7 +66,7 @@ class Rule:
         self.numbers: dict[str, int | None] = {
             name: len(value) if isinstance(value, tuple | list) else None
             for name, value in examples.items()
-            if not isinstance(value, bool | str)
+            if not isinstance(value, bool | str) and name not in switches
         }
         self.switches = tuple(name for name in examples if name not in self.numbers)
         self._check_declarations(examples)
@@ -119,7 +121,9 @@ class Rule:
         slots = (name for name, slot in self.state.items() if not (slot.when and is_off(settings[slot.when])))
         eps = settings.get("eps")
         keeps_subnormals = isinstance(eps, int | float) and eps < _SMALLEST_EPS_FOR_FLUSHING
-        return Variant(self, tuple(fixed.items()), tuple(slots), keeps_subnormals)
+        tests = {name: slot.delicate_when for name, slot in self.state.items()} if settings.get("state_dtype") else {}
+        delicate = frozenset(name for name, test in tests.items() if test and test(settings))
+        return Variant(self, tuple(fixed.items()), tuple(slots), keeps_subnormals, delicate)
 
     def _check_declarations(self, settings: Mapping[str, Any]) -> None:
         if unknown := self.ranges.keys() - self.numbers.keys():

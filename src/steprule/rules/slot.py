@@ -1,6 +1,6 @@
 """One piece of a rule's state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ class Slot:
     when: the name of a setting; the slot exists only while that is true or non-zero.
     relative_to: a "square" or "magnitude" slot that the rule divides this one by. 8-bit state then stores the quotient.
     maximum_of: the slot whose running maximum this one is. Compact state then gives that slot more bits.
+    delicate_when: a function of the settings, true where the usual compact formats would bias the step.
     min_ndim, max_ndim: the slot exists only for tensors with at least, or at most, this many axes.
     """
 
@@ -31,6 +32,7 @@ class Slot:
     when: str | None = None
     relative_to: str | None = None
     maximum_of: str | None = None
+    delicate_when: Callable[[Mapping[str, Any]], bool] | None = None
     min_ndim: int = 0
     max_ndim: int | None = None
 

@@ -46,6 +46,8 @@ class Variant:
     fixed: tuple[tuple[str, object], ...]
     switched_on: tuple[str, ...]
     keeps_subnormals: bool = False
+    # The slots that compact state must hold with more care under these settings.
+    delicate: frozenset[str] = frozenset()
     ndim: int = 2
 
     @property
@@ -69,7 +71,7 @@ class Variant:
             values[name] = parts if length else parts[0]
         for name, value in self.fixed:
             # As a symbol, a number follows the graph's arithmetic, not Python's.
-            values[name] = lift(value) if isinstance(value, float) else value
+            values[name] = lift(value) if isinstance(value, float) and name in self.rule.numbers else value
         return Hyperparameters(values)
 
     def trace(

@@ -209,6 +209,21 @@ class Lamb(Generic[Params, Rate]):
     ) -> None: ...  # fmt: skip
 
 
+class Muon(Generic[Params, Rate]):
+    """Momentum for matrices, with its singular values brought near to 1. Give other parameters a group of AdamW."""
+
+    rule: ClassVar[Rule] = RULES["muon"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-3, weight_decay: float = 0.1, momentum: float = 0.95,
+        nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7, ns_steps: int = 5, adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None, *,
+        maximize: bool = False, foreach: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        fused: bool | None = None, decoupled_weight_decay: bool = True, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
 class ClassMaker(Generic[Base]):
     """A front end's `from_rule`, which gives the optimizer class for any rule: `from_rule(LION)(params, lr=1e-4)`."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from steprule.graph.calls import MatrixFunction, find_call, with_result
 from steprule.graph.functions import maximum, minimum, where
 from steprule.graph.leaves import Array, Control, Stores
 from steprule.graph.passes import Pass, Stage, cut
@@ -15,7 +16,7 @@ from steprule.graph.shapes import ELEMENT, TENSOR
 from steprule.graph.symbols import Symbol, Value, lift, ordered, unspread
 from steprule.rules import Variant
 from steprule.storage.bits import EPSILON, precision_for
-from steprule.storage.halves import read_float
+from steprule.storage.halves import nearest_float, read_float
 from steprule.storage.noise import Noise
 from steprule.storage.state import StateFormat
 from steprule.storage.weights import WeightFormat
@@ -64,6 +65,13 @@ def _negated(value: Symbol) -> Symbol:
     return value.args[0] if value.op == "neg" else -value
 
 
+class MatrixCall(NamedTuple):
+    """`function` is applied to `array` in place, after the pass that stores it."""
+
+    function: MatrixFunction
+    array: Array
+
+
 @dataclass(frozen=True)
 class Program:
     """Everything that tensors must share to be stepped by the same kernels, and the passes that follow from it.
@@ -77,6 +85,8 @@ class Program:
     state_dtype: str
     compact_remainder: bool = False
     accumulates: bool = False
+    # Whether the device multiplies bfloat16 matrices in hardware.
+    has_bfloat16: bool = False
 
     @property
     def precision(self) -> str:
@@ -118,11 +128,24 @@ class Program:
     @cached_property
     def scratch(self) -> tuple[Array, ...]:
         """The arrays that carry values from one stage of the update to a later one."""
-        return tuple(array for stage in self.update[:-1] for each in stage for array in (*each.stores, *each.totals))
+        early = (array for stage in self.update[:-1] for each in stage for array in (*each.stores, *each.totals))
+        return (*early, *([self.matrix_call.array] if self.matrix_call else []))
+
+    @cached_property
+    def matrix_call(self) -> MatrixCall | None:
+        call = find_call(self._encoded.values())
+        if call is None:
+            return None
+        narrow = self.has_bfloat16 and call.detail.allows_bfloat16 and self.precision == "float32"
+        return MatrixCall(call.detail, Array("matrix", "bfloat16" if narrow else self.precision))
 
     @property
     def hides_step(self) -> bool:
-        """Whether the count says only that the buffers are new, which torch's SGD does not show in its state."""
+        """Whether the count is kept out of the user's state, where torch's SGD has none.
+
+        SGD needs it only because dampening spares the first step. The planner can tell that step by the lack of a
+        buffer, so it makes a private count, of 0 or 1, with each plan.
+        """
         plain = self.state_dtype == self.precision and not self.compact_remainder and not self.accumulates
         return plain and not self.variant.rule.keeps_step and STEP in self.kept
 
@@ -172,7 +195,12 @@ class Program:
                 stores[array] = where(self._active, value, array.load())
         if self.accumulates:
             stores[GRAD_COUNT] = where(WINDOW_ENDS != 0, 0, GRAD_COUNT.load())
-        return cut(stores, self._active, self.precision)
+        call, call_input = find_call(stores.values()), {}
+        if call is not None and self.matrix_call:
+            array = self.matrix_call.array
+            call_input[array] = nearest_float(call.args[0], array)
+            stores = dict(zip(stores, with_result(stores.values(), call, read_float(array)), strict=True))
+        return cut(stores, self._active, self.precision, call_input)
 
     @property
     def _gradient(self) -> Symbol:

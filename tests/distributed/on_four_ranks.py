@@ -184,3 +184,12 @@ def test_blocks_that_cross_rows_reach_shards_only_by_way_of_bfloat16(first_ranks
         assert_same(found_weights, saved_weights)
         assert found[2]["step"] == 3
         assert found[2]["exp_avg_codes"].any()
+
+
+@pytest.mark.parametrize("name", ["Lamb", "Muon"])
+def test_whole_tensor_rules_under_fsdp2_over_tensor_parallelism(grid, name):
+    alone, model = network(), sharded(tensor_parallel(network(), grid), grid["data"])
+    for each, part in ((alone, (0, 1)), (model, share(grid.get_group("data")))):
+        params = optim.muon_groups(each) if name == "Muon" else each.parameters()
+        train(each, getattr(optim, name)(params, lr=0.01), range(3), part)
+    torch.testing.assert_close(weights(model), weights(alone), rtol=0, atol=1e-10)

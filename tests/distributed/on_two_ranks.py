@@ -6,7 +6,8 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
-from reducing import CASES, expected_run
+from muon_recurrence import Muon
+from reducing import CASES, expected_run, numbers
 from spreading import (
     COMPACT,
     MAX_NORM,
@@ -38,6 +39,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import steprule.torch as optim
+from steprule.rules.newton_schulz import NewtonSchulz
 
 pytestmark = pytest.mark.usefixtures("process_group")
 every_engine = pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero"])
@@ -421,3 +423,43 @@ def test_each_stage_takes_one_all_reduce(monkeypatch):
     optimizer.step()
     # Each norm is added up at two scales.
     assert sizes == [2, 4 * len(list(model.parameters()))]
+
+
+@every_engine
+def test_muon_with_adamw_gives_what_one_process_gives(engine, shared_folder):
+    def make(spread_model):
+        model = spread_model(network())
+        groups = optim.muon_groups(model, lr=0.01, weight_decay=0.01, eps=1e-8)
+        if spread_model is DistributedDataParallel and engine == "zero":
+            # ZeRO takes no names.
+            groups = [{**group, "params": [param for _, param in group["params"]]} for group in groups]
+            return model, ZeroRedundancyOptimizer(groups, optim.Muon, max_grad_norm=MAX_NORM)
+        return model, optim.Muon(groups, max_grad_norm=MAX_NORM)
+
+    spread_model = sharded if engine == "fsdp2" else DistributedDataParallel
+    alone, before, after = make(lambda model: model), make(spread_model), make(spread_model)
+    train(*alone, range(4))
+    train(*before, range(2), share())
+    if engine != "zero":
+        save(*before, shared_folder)
+        load(*after, shared_folder)
+        before = after
+    train(*before, range(2, 4), share())
+    torch.testing.assert_close(weights(before[0]), weights(alone[0]), rtol=0, atol=1e-10)
+
+
+def test_ranks_share_muons_matrices_out(mesh, monkeypatch):
+    placed = [((5, 9), 0)] * 3 + [((5, 9), 1), ((1, 4), 0)]
+    starts = [numbers(shape, at) for at, (shape, _) in enumerate(placed)]
+    params = [
+        distribute_tensor(torch.tensor(x), mesh, [Shard(axis)]) for x, (_, axis) in zip(starts, placed, strict=True)
+    ]
+    references, seen, original = list(map(Muon, starts)), [], NewtonSchulz.__call__
+    monkeypatch.setattr(NewtonSchulz, "__call__", lambda *args: seen.append(len(args[2][0])) or original(*args))
+    for at, (param, reference) in enumerate(zip(params, references, strict=True)):
+        grad = numbers(tuple(param.shape), 10 + at)
+        param.grad = distribute_tensor(torch.tensor(grad), mesh, param.placements)
+        reference.step(grad)
+    optim.Muon(params, lr=0.01).step()
+    torch.testing.assert_close([p.full_tensor() for p in params], [torch.tensor(each.p) for each in references])
+    assert sum(seen) == (4, 1)[dist.get_rank()]

@@ -187,3 +187,14 @@ def test_step_in_backward_belongs_to_the_newest_optimizer_and_ends_with_it():
 def test_what_cannot_work_is_refused_with_the_reason(settings, reason):
     with pytest.raises(ValueError, match=reason):
         optim.Adam([randn(3)], **settings)
+
+
+def test_lazy_can_be_switched_off_while_there_is_no_gradient():
+    weight = torch.ones(4, 2)
+    optimizer, weight.grad = optim.SGD([weight], lr=0.5, weight_decay=1.0, lazy=True), torch.zeros(4, 2).to_sparse(1)
+    optimizer.step()
+    optimizer.param_groups[0]["lazy"] = False
+    for gradient in (None, torch.zeros(4, 2).to_sparse(1), torch.zeros(4, 2)):
+        weight.grad = gradient
+        optimizer.step()
+    assert_identical(weight, torch.full((4, 2), 0.25))

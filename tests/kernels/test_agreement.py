@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from random_rules import EDGE_GRADS, EDGE_WEIGHTS, random_rule
-from support import as_float64
+from support import as_float64, randn, run
 
 import steprule.numpy
 import steprule.torch as optim
-from steprule import Rule, exp, mean, norm, ratio, total, where
+from steprule import Rule, Slot, exp, mean, norm, ratio, total, where
 
 
 def assert_agrees(state, expected):
@@ -67,3 +67,35 @@ def test_a_tiny_eps_with_a_tiny_gradient(backend, name, state_dtype):
     for optimizer in optimizers * 5:
         optimizer.step()
     np.testing.assert_allclose(as_float64(ours), theirs, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda g, h, t, a, b: (h.lr * where(t > 1, b, g), where(t > 1, b, g), 0.9 * where(t > 1, b, g) + g),
+        lambda g, h, t, a, b: (h.lr * (g + b), 0.5 * a + g, where(t > 1, a, g)),
+    ],
+)
+@pytest.mark.parametrize("eps", [0.0, 1.0])
+def test_a_slot_may_take_anothers_old_value(use_backend, update, eps):
+    rule, results = Rule("Mine", update, state={"a": Slot("a"), "b": Slot("b")}, defaults={"eps": eps}), []
+    for name in ("cpu", "array"):
+        use_backend(name)
+        results.append(run(optim.from_rule(rule)([randn(3)], lr=0.1), 4))
+    torch.testing.assert_close(*results)
+    in_place, reversed_view = np.ones(3), np.ones(3)[::-1]
+    optimizer = steprule.numpy.from_rule(rule)([in_place, reversed_view], lr=0.1)
+    for step in range(4):
+        optimizer.step([np.full(3, step + 1.0)] * 2)
+    np.testing.assert_allclose(reversed_view, in_place)
+
+
+def test_weights_that_come_to_overlap_are_stepped_one_after_another(backend):
+    results = []
+    for module in (optim, torch.optim):
+        first, second = (torch.ones(3, device=backend) for _ in range(2))
+        optimizer = module.SGD([first, second], lr=0.1, weight_decay=1.0, foreach=False)
+        run(optimizer, 1)
+        second.data = first.data
+        results.append(run(optimizer, 2))
+    torch.testing.assert_close(*results)

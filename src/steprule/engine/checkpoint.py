@@ -10,6 +10,7 @@ from steprule.engine.inputs import Group, naming, parameter_name
 from steprule.engine.options import FORMAT_VERSION, OPTIONS, PENDING, check_shared_options, complete
 from steprule.engine.planning.gradients import GradientForm
 from steprule.engine.planning.routing import choose_route
+from steprule.engine.several_rules import RULE, rule_of
 from steprule.engine.state.fitting import fit_state, stored_dtypes
 from steprule.graph.shapes import TENSOR
 from steprule.program import STEP
@@ -17,7 +18,16 @@ from steprule.rules import Rule, Variant
 from steprule.storage.weights import REMAINDER
 
 # A checkpoint from torch.optim may say nothing about these, and then ours stay.
-_INHERITED = (*OPTIONS, "max_grad_value", "decoupled_weight_decay", "foreach", "fused", "capturable", "differentiable")
+_INHERITED = (
+    *OPTIONS,
+    RULE,
+    "max_grad_value",
+    "decoupled_weight_decay",
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+)
 
 
 def restore(
@@ -28,13 +38,13 @@ def restore(
         raise ValueError("an optimizer checkpoint must be a dict with 'state' and 'param_groups'")
     if len(groups) != len(saved["param_groups"]):
         raise ValueError("loaded state dict has a different number of parameter groups")
-    rule = engine.rule
-    new_groups = [_restore_group(rule, *pair) for pair in zip(groups, saved["param_groups"], strict=True)]
+    new_groups = [_restore_group(engine.rule, *pair) for pair in zip(groups, saved["param_groups"], strict=True)]
     if new_groups and new_groups[0]["accumulate"] > 1 and not any(PENDING in group for group in new_groups):
         new_groups[0][PENDING] = 0
     states = []
     for at, (group, new_group) in enumerate(zip(groups, new_groups, strict=True)):
         check_shared_options(new_groups[0], new_group)
+        rule = rule_of(new_group, engine.rule)
         settings = rule.settings(new_group["convention"], new_group)
         variant = rule.variant(settings)
         for index, (param, key) in enumerate(zip(group["params"], new_group["params"], strict=True)):
@@ -43,13 +53,16 @@ def restore(
     return new_groups, states
 
 
-def _restore_group(rule: Rule, live: Group, saved: Mapping[str, Any]) -> Group:
+def _restore_group(own: Rule, live: Group, saved: Mapping[str, Any]) -> Group:
     if len(live["params"]) != len(saved["params"]):
         raise ValueError(
             "loaded state dict contains a parameter group that doesn't match the size of optimizer's group"
         )
     if saved.get("format_version", 1) > FORMAT_VERSION:
         raise ValueError(f"the checkpoint has format version {saved['format_version']}: upgrade steprule to load it")
+    rule = rule_of(live, own)
+    if RULE in saved and rule_of(saved, own) is not rule:
+        raise ValueError(f"the checkpoint has a group of {saved[RULE]!r} where this optimizer has one of {rule.name}")
     convention = saved.get("convention", "torch")
     if convention != live["convention"]:
         raise ValueError(

@@ -16,7 +16,8 @@ class Geometry(NamedTuple):
     `packed` are the strides that state and gradients must have: the same, or C order where these are not dense.
     `order` lists the axes from the widest packed stride to the narrowest.
     `reach` counts the places from the first element to the last. `run` is the length of the unbroken stretches of a
-    view, or 0 if they do not follow each other in C order.
+    view, or 0 if they do not follow each other in C order. In a 4 by 10 matrix, `[:, :6]` has runs of 6,
+    `[:, ::2]` has runs of 1, and the transpose of either has 0.
     """
 
     shape: Shape
@@ -47,6 +48,7 @@ def geometry(shape: Shape, raw_strides: tuple[int, ...]) -> Geometry:
     for axis in reversed(axes):
         if not matters[axis]:
             continue
+        # From the last axis outwards: while nothing has been skipped, an axis may continue the run.
         if run == reach == strides[axis]:
             run *= shape[axis]
         elif strides[axis] < reach:

@@ -1,8 +1,8 @@
 """Follows the parameter groups, which users and schedulers edit freely, into a table that kernels read."""
 
 import math
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Mapping, Sequence
+from operator import call, itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,15 @@ import numpy as np
 from steprule.backends.launcher import Scalar
 from steprule.engine.host import Devices
 from steprule.engine.inputs import Group
-from steprule.engine.options import OPTIONS, check_options, check_shared_options, state_dtype_name
+from steprule.engine.options import OPTIONS, check_options, check_shared_options, new_group, state_dtype_name
+from steprule.engine.several_rules import RULE, follow_cycled_momentum, rule_of
 from steprule.graph.leaves import Setting
 from steprule.rules import Rule, Variant
 from steprule.rules.settings import ANY, check_setting, is_off
 
-_get_rate = itemgetter("lr")
+_get_rate, _get_rule_name = itemgetter("lr"), methodcaller("get", RULE)
+# Every rule's first number is `lr`.
+_RATE_COLUMN = 0
 
 
 class _Reread:
@@ -28,6 +31,17 @@ class _Reread:
 _REREAD = _Reread()
 
 
+class _Reader:
+    """What is read from a group of one rule. `names` are its settings, other than the rate, that may be edited."""
+
+    def __init__(self, rule: Rule, defaults: Mapping[str, Any]) -> None:
+        self.rule, self.defaults = rule, defaults
+        self.columns = {setting: at for at, setting in enumerate(rule.number_leaves)}
+        watched = (*rule.defaults(defaults["convention"]), *OPTIONS, "convention", "differentiable")
+        self.names = tuple(name for name in watched if name != "lr" and name in defaults)
+        self.get_others = itemgetter(*self.names)
+
+
 class GroupTable:
     """`table` has a row of numbers for each group. `on_device` gives the cells that only a device can read cheaply.
 
@@ -37,15 +51,16 @@ class GroupTable:
 
     def __init__(self, rule: Rule, devices: Devices, defaults: Mapping[str, Any]) -> None:
         self._rule, self._is_on_device, self._defaults = rule, devices.is_on_device, defaults
-        self._columns = {setting: at for at, setting in enumerate(rule.number_leaves)}
-        watched = (*rule.defaults(defaults["convention"]), *OPTIONS, "convention", "differentiable")
-        self._names = tuple(name for name in watched if name != "lr" and name in defaults)
-        self._get_others = itemgetter(*self._names)
+        self._own_reader = _Reader(rule, defaults)
+        self._rule_names: list[object] = []
+        self._getters: list[Callable[[Group], tuple[object, ...]]] = []
+        self._of_other_rules: list[int] = []
+        self._readers: list[_Reader] = []
         self.reset(0)
 
     def reset(self, count: int) -> None:
         """Forgets all that was read."""
-        self.table = np.zeros((count, len(self._columns)))
+        self.table = np.zeros((count, max(len(reader.columns) for reader in (self._own_reader, *self._readers))))
         self._address = self.table.ctypes.data
         self.on_device: dict[tuple[int, int], Scalar] = {}
         # By the group's index.
@@ -69,18 +84,35 @@ class GroupTable:
 
     def refresh(self, groups: Sequence[Group]) -> None:
         """Raises for a bad setting."""
+        rule_names = list(map(_get_rule_name, groups))
+        if rule_names != self._rule_names:
+            self._choose_readers(groups)
+            self._rule_names = rule_names
+        for at in self._of_other_rules:
+            follow_cycled_momentum(groups[at], self._readers[at].rule, self._rule)
         try:
-            rates, others = list(map(_get_rate, groups)), list(map(self._get_others, groups))
+            rates, others = list(map(_get_rate, groups)), list(map(call, self._getters, groups))
         except KeyError:
-            for group in groups:
-                group.update({**self._defaults, **group})
+            for group, reader in zip(groups, self._readers, strict=True):
+                group.update({**reader.defaults, **group})
             return self.refresh(groups)
-        if len(groups) != len(self._last_others):
-            self.reset(len(groups))
         for at in self._changed(others):
             self._read_others(at, others[at], groups)
         if self._last_rates != rates:
             self._read_rates(rates)
+
+    def _choose_readers(self, groups: Sequence[Group]) -> None:
+        readers = []
+        for group in groups:
+            rule = rule_of(group, self._rule)
+            if rule is self._rule:
+                readers.append(self._own_reader)
+            else:
+                named = {name: group[name] for name in (RULE, "convention", "lr") if name in group}
+                readers.append(_Reader(rule, new_group(self._rule, named, self._defaults, {}, [self._defaults])))
+        self._readers, self._getters = readers, [reader.get_others for reader in readers]
+        self._of_other_rules = [at for at, reader in enumerate(readers) if reader is not self._own_reader]
+        self.reset(len(groups))
 
     def _changed(self, others: list[tuple[object, ...]]) -> Sequence[int]:
         last = self._last_others
@@ -92,7 +124,8 @@ class GroupTable:
 
     def _read_rates(self, rates: list[Any]) -> None:
         if not self.on_device and set(map(type, rates)) == {float} and math.isfinite(sum(rates)):
-            self.table[:, 0] = self._last_rates = rates
+            self.table[:, _RATE_COLUMN] = rates
+            self._last_rates = rates
             return
         # If one is refused, those written before it must be read again.
         self._last_rates = [_REREAD] * len(rates)
@@ -108,9 +141,11 @@ class GroupTable:
         # If a setting is refused, those written before it must be read again.
         self._last_others[at] = ()
         changes = {
-            name: (old, new) for name, old, new in zip(self._names, last, values, strict=False) if new is not old
+            name: (old, new)
+            for name, old, new in zip(self._readers[at].names, last, values, strict=False)
+            if new is not old
         }
-        if last and self._leave_variant_alone(at, changes):
+        if last and self._are_only_new_values(at, changes):
             for name, (_, value) in changes.items():
                 self._check_and_write(at, name, value)
                 self.settings[at][name] = value
@@ -118,35 +153,37 @@ class GroupTable:
             self._read_group(at, groups)
         self._last_others[at] = tuple(map(_remembered, values))
 
-    def _leave_variant_alone(self, at: int, changes: Mapping[str, tuple[object, object]]) -> bool:
+    def _are_only_new_values(self, at: int, changes: Mapping[str, tuple[object, object]]) -> bool:
         """Zero may switch a buffer off, `eps` decides on subnormals, and any number may make compact state delicate."""
         if "eps" in changes or self.settings[at]["state_dtype"]:
             return False
-        numbers = self._rule.numbers
+        numbers = self._readers[at].rule.numbers
         return all(name in numbers and not is_off(old) and not is_off(new) for name, (old, new) in changes.items())
 
     def _read_group(self, at: int, groups: Sequence[Group]) -> None:
-        settings = self._rule.settings(groups[at]["convention"], groups[at])
+        rule = self._readers[at].rule
+        settings = rule.settings(groups[at]["convention"], groups[at])
         check_options(settings)
         for other in groups if at == 0 else groups[:1]:
             check_shared_options(other, settings)
         settings["state_dtype"] = state_dtype_name(settings["state_dtype"])
-        for name in self._rule.numbers.keys() - {"lr"}:
+        for name in rule.numbers.keys() - {"lr"}:
             self._check_and_write(at, name, settings[name])
-        variant = self._rule.variant(settings)
+        variant = rule.variant(settings)
         if variant != self.variants.get(at) or _planned_options(settings) != _planned_options(self.settings[at]):
             self.version = object()
         self.settings[at], self.variants[at] = settings, variant
 
     def _check_and_write(self, at: int, name: str, value: object) -> None:
-        parts = value if isinstance(value, tuple | list) else (value,)
+        rule, parts = self._readers[at].rule, value if isinstance(value, tuple | list) else (value,)
         if not any(map(self._is_on_device, parts)):
-            check_setting(name, value, self._rule.range_of(name), self._rule.numbers[name])
+            check_setting(name, value, rule.range_of(name), rule.numbers[name])
         self._write(at, name, value)
 
     def _write(self, at: int, name: str, value: Any) -> None:
-        for part, number in enumerate(value if self._rule.numbers[name] else (value,)):
-            cell = (at, self._columns[Setting(name, part)])
+        reader = self._readers[at]
+        for part, number in enumerate(value if reader.rule.numbers[name] else (value,)):
+            cell = (at, reader.columns[Setting(name, part)])
             if self._is_on_device(number):
                 self.table[cell], self.on_device[cell] = math.nan, number
             else:

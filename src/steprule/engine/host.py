@@ -3,7 +3,7 @@
 A "local" array is one that kernels can use: this process's shard, with complex numbers as pairs of reals.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from steprule.backends.arrays.batched import ForEach
@@ -135,6 +135,12 @@ class Processes(Protocol):
 
     def add_arrays(self, arrays: Sequence[Tensor], peers: Hashable) -> None:
         """In place, and in one exchange."""
+
+    def count_sharers(self, param: Tensor) -> int:
+        """How many processes hold a different part of it."""
+
+    def map_whole_matrices(self, function: Callable[[Tensor], Tensor], stack: Tensor, param: Tensor) -> Tensor:
+        """`stack` has shards of matrices that are split like `param`. Each process gets some of them whole."""
 
 
 class Host(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from steprule.engine.several_rules import INHERITED, follow_cycled_momentum, rule_of
 from steprule.rules import Rule
 from steprule.rules.resolving import resolve
 from steprule.rules.settings import POSITIVE, check_setting
@@ -72,12 +73,22 @@ def constructor_defaults(rule: Rule, given: Mapping[str, Any], flags: Mapping[st
 def new_group(
     rule: Rule, group: Mapping[str, Any], defaults: Mapping[str, Any], given: Mapping[str, Any], others: Sequence[Any]
 ) -> dict[str, Any]:
-    """A group with a convention of its own takes that convention's defaults for whatever the constructor left out."""
-    inherited = dict(defaults)
-    if group.get("convention", defaults["convention"]) != defaults["convention"]:
+    """A group with a convention of its own takes that convention's defaults for whatever the constructor left out.
+
+    One that names another rule takes that rule's defaults, and none of the constructor's rate or momentum.
+    """
+    inherited, named = dict(defaults), rule_of(group, rule)
+    if named is not rule:
+        for name in {*rule.numbers, *rule.switches} - set(INHERITED):
+            inherited.pop(name, None)
+    elif group.get("convention", defaults["convention"]) != defaults["convention"]:
         for name in {*rule.numbers, *rule.switches} - given.keys():
             inherited.pop(name, None)
-    settings = complete(rule, {**inherited, **group})
+    settings = complete(named, {**inherited, **group})
+    if named is not rule:
+        if named.check:
+            named.check(named.settings(settings["convention"], settings))
+        follow_cycled_momentum(settings, named, rule)
     if others:
         check_shared_options(others[0], settings)
         settings.pop(PENDING, None)

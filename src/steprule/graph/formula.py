@@ -54,19 +54,23 @@ def _unbracketed(symbol: Symbol, names: Mapping[Symbol, str]) -> tuple[str, int]
     if symbol in names:
         return names[symbol], _ATOM
     if op == "constant":
-        return f"{symbol.detail:g}", _ATOM if symbol.detail >= 0 else _PRODUCT
+        return f"{symbol.detail:.15g}", _ATOM if symbol.detail >= 0 else _PRODUCT
     if op == "leaf":
         return _setting_name(symbol.detail) if isinstance(symbol.detail, Setting) else symbol.detail, _ATOM
     if op == "neg":
         return f"-{_text(args[0], names, _POWER)}", _PRODUCT
     if op == "mul" and args[1].op == "div" and args[1].args[0].detail == 1:
         op, args = "div", (args[0], args[1].args[1])
+    if op == "call":
+        return f"{symbol.detail}({_text(args[0], names)})", _ATOM
     if op not in _INFIX:
         over = [f"over={symbol.detail!r}"] if symbol.detail else []
         return f"{op}({', '.join([*(_text(arg, names) for arg in args), *over])})", _ATOM
     sign, binding = _INFIX[op]
-    left = _text(args[0], names, binding + (op == "pow" or binding == _COMPARISON))
-    right = _text(args[1], names, binding + (op not in ("add", "mul")))
+    # An operand that binds only as tightly as its operator needs brackets, unless the order makes no difference.
+    left = _text(args[0], names, binding + 1 if binding in (_POWER, _COMPARISON) else binding)
+    right = _text(args[1], names, binding if op in ("add", "mul") else binding + 1)
+    # "a + -b" reads better as "a - b".
     if op in ("add", "sub") and right.startswith("-") and args[1].op not in ("add", "sub"):
         sign, right = "+" if op == "sub" else "-", right[1:].removeprefix("1 * ")
     return f"{left}{sign}{right}" if op == "pow" else f"{left} {sign} {right}", binding

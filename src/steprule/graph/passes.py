@@ -2,6 +2,14 @@
 
 A total is known only once a loop has ended. So an early pass adds it up into scratch memory, and later passes load it
 from there and recompute whatever else they need. Only the last stage writes weights and state.
+
+For example, `p' = p - g / sqrt(mean(g * g, over="rows"))` becomes three stages of one pass each:
+
+    over the elements:  scratch 0 += g * g, for each row
+    over the rows:      scratch 1 = 1 / sqrt(scratch 0 / columns)
+    over the elements:  p' = p - g * scratch 1
+
+Each scratch array is filled one stage after the latest of those that it is made from.
 """
 
 from collections import Counter, defaultdict
@@ -56,8 +64,10 @@ class Pass:
 Stage = list[Pass]
 
 
-def cut(stores: Stores, active: Symbol, precision: str) -> list[Stage]:
+def cut(stores: Stores, active: Symbol, precision: str, call_input: Stores) -> list[Stage]:
+    """If there is a `call_input`, the last stage opens with a pass that stores it. The call follows that pass."""
     cutter = _Cutter(precision)
+    call_input = {array: cutter.as_seen_from(ELEMENT, value) for array, value in call_input.items()}
     last: dict[Varies, Stores] = defaultdict(dict)
     for array, value in stores.items():
         domain = ELEMENT if array.varies is BLOCK else array.varies
@@ -66,7 +76,9 @@ def cut(stores: Stores, active: Symbol, precision: str) -> list[Stage]:
     # A pass may read the old values of coarser arrays, so those are written after it, and counters last of all.
     domains = [domain for domain in (ELEMENT, ROW, COLUMN) if domain in last]
     last[domains[-1]] |= counters
-    return [*cutter.early_stages(active), [Pass(domain, active, last[domain], {}) for domain in domains]]
+    final = [Pass(ELEMENT, active, call_input, {})] if call_input else []
+    final += [Pass(domain, active, last[domain], {}) for domain in domains]
+    return [*cutter.early_stages(active), final]
 
 
 class _Scratch(NamedTuple):

@@ -39,6 +39,15 @@ DESCRIPTIONS = {
     "Lamb.grad_averaging": "False adds the whole gradient to the first moment, in place of 1 - beta1 of it.",
     "Lamb.trust_clip": "Keeps the ratio of the two norms at 1 or below.",
     "Lamb.always_adapt": "False leaves Adam's step as it is for a tensor without weight decay.",
+    "Muon.momentum": "The decay rate of the gradient's moving average.",
+    "Muon.ns_coefficients": "a, b and c in each Newton-Schulz iteration, X = (a + b R + c R @ R) @ X with R = X @ X.T.",
+    "Muon.ns_steps": "The number of those iterations.",
+    "Muon.adjust_lr_fn": "Scales the rate by the matrix's shape. None or 'original' does so by the root of outputs "
+    "over inputs, and 'match_rms_adamw' gives steps of the size of AdamW's.",
+    "Muon.rms_rate": "With 'match_rms_adamw', the root mean square of a step at a rate of 1.",
+    "Muon.momentum_form": "Whether the momentum is a 'sum', an 'average', or an average 'corrected' for its start.",
+    "Muon.outputs_first": "Whether a weight's rows are its outputs, as in torch.",
+    "Muon.allows_bfloat16": "Whether the iterations run in bfloat16, where the hardware multiplies that faster.",
     # Settings in which conventions differ.
     "eps_at": "Where eps enters the denominator, such as 'inside' or 'outside' the root.",
     "eps_root": "A second constant, added under the root.",

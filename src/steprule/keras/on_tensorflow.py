@@ -29,6 +29,9 @@ class _TensorFlow(ArrayLibrary):
     def bitcast(self, x: tf.Tensor, dtype: str) -> tf.Tensor:
         return tf.bitcast(x, dtype)
 
+    def transposed(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.linalg.matrix_transpose(x)
+
     def overrides(self) -> Operations:
         return {
             "ratio": _matched(tf.math.divide_no_nan),
@@ -40,6 +43,7 @@ class _TensorFlow(ArrayLibrary):
 _NUMPY_NAMES = SimpleNamespace(
     **{name: getattr(tf.math, name) for name in ("abs", "sqrt", "exp", "expm1", "log")},
     **{name: _matched(getattr(tf, name)) for name in ("maximum", "minimum", "where")},
+    eye=tf.eye,
     sum=tf.reduce_sum,
     zeros_like=tf.zeros_like,
 )

@@ -8,7 +8,20 @@ import numpy as np
 from steprule import constructors, helptext
 from steprule.numpy.optimizer import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Lamb", "NAdam", "NAdamax", "Optimizer", "RMSprop", "from_rule"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lamb",
+    "Muon",
+    "NAdam",
+    "NAdamax",
+    "Optimizer",
+    "RMSprop",
+    "from_rule",
+]
 
 Params: TypeAlias = Iterable[np.ndarray] | Mapping[str, np.ndarray] | Iterable[dict[str, Any]]
 Rate: TypeAlias = SupportsFloat | Callable[[int], SupportsFloat]
@@ -50,10 +63,14 @@ class Lamb(constructors.Lamb[Params, Rate], Optimizer):
     pass
 
 
+class Muon(constructors.Muon[Params, Rate], Optimizer):
+    pass
+
+
 class _Custom(constructors.Custom[Params, Rate], Optimizer):
     pass
 
 
 from_rule = constructors.ClassMaker(
-    helptext.NUMPY, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb]
+    helptext.NUMPY, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb, Muon]
 )

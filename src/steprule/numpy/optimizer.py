@@ -15,6 +15,7 @@ from steprule.engine.engine import Engine
 from steprule.engine.inputs import StepInputs, naming, parameter_name
 from steprule.engine.interrupts import uninterrupted
 from steprule.engine.options import constructor_defaults, new_group, plain_settings
+from steprule.engine.several_rules import rule_of
 from steprule.numpy import archive
 from steprule.numpy.aliasing import WeightMemory
 from steprule.numpy.host import numpy_host
@@ -58,6 +59,7 @@ class Optimizer:
         self._follow_order()
         group = new_group(self.rule, _at_start(param_group), _at_start(self.defaults), self._given, self.param_groups)
         params, index, arrays = group["params"], len(self.param_groups), self._engine.host.arrays
+        rule = rule_of(group, self.rule)
         if isinstance(params, Mapping):
             group["param_names"], params = list(params), params.values()
         group["params"], group["updates"] = [params] if isinstance(params, np.ndarray) else list(params), 0
@@ -68,10 +70,11 @@ class Optimizer:
                         f"it must be a NumPy array of floats, not {getattr(param, 'dtype', type(param).__name__)}"
                     )
                 check_memory(arrays, param, written=True)
+                rule.check_shape(param.shape)
         identities = set(map(id, group["params"]))
         if len(identities) < len(group["params"]) or not identities.isdisjoint(self._identities()):
             raise ValueError("an array is listed twice: list it once, and add up its gradients")
-        if callable(rate := param_group.get("lr", self._given.get("lr"))):
+        if callable(rate := param_group.get("lr", self._given.get("lr") if rule is self.rule else None)):
             self._schedules[index] = rate
         self.param_groups.append(group)
         self._note_order(self._all_params())
@@ -167,7 +170,7 @@ class Optimizer:
         """Laid out as in torch. It refers to the live arrays."""
         self._follow_order()
         positions = count()
-        groups = [plain_settings(self.rule, group, arrays_too=True) for group in self.param_groups]
+        groups = [plain_settings(rule_of(group, self.rule), group, arrays_too=True) for group in self.param_groups]
         for group in groups:
             group["params"] = [next(positions) for _ in group["params"]]
         return {"state": dict(self.state), "param_groups": groups}

@@ -153,6 +153,31 @@ def lamb(
     )
 
 
+def muon(
+    learning_rate: Rate = None, ns_coeffs: tuple[float, float, float] | None = None, ns_steps: int | None = None,
+    beta: Number = None, eps: Number = None, weight_decay: Rate = None, weight_decay_mask: Any = None,
+    mu_dtype: DType = None, *, nesterov: bool = True, adam_b1: Number = None, adam_b2: Number = None,
+    adam_eps_root: Number = None, adam_weight_decay: Rate = 0.0, adam_learning_rate: Rate = None,
+    consistent_rms: Number = None, convention: Convention = "optax",
+) -> optax.GradientTransformationExtraArgs:  # fmt: skip
+    """Momentum with its singular values brought near to 1 for each matrix, and AdamW for the other leaves."""
+    given = {"lr": learning_rate, "ns_coefficients": ns_coeffs, "ns_steps": ns_steps, "momentum": beta, "eps": eps}
+    given |= {"weight_decay": weight_decay, "nesterov": nesterov}
+    if consistent_rms is not None:
+        given |= {"adjust_lr_fn": "match_rms_adamw", "rms_rate": consistent_rms}
+    matrices = transformation(RULES["muon"], convention, given, weight_decay_mask, {"momentum_buffer": mu_dtype})
+    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
+    # Only optax's own Muon gives its look-ahead to the AdamW half.
+    looks_ahead = nesterov and convention == "optax"
+    arguments = (rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay)
+    rest = adamw(*arguments, nesterov=looks_ahead, convention=convention)
+
+    def labels(params: Any) -> Any:
+        return jax.tree.map(lambda leaf: "muon" if leaf.ndim == 2 else "adam", params)
+
+    return optax.partition({"muon": matrices, "adam": rest}, labels)
+
+
 def _moments(
     name: str, convention: str, lr: Rate, b1: Number, b2: Number, eps: Number, mu_dtype: DType = None, mask: Any = None,
     **settings: Any,

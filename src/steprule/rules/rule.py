@@ -1,13 +1,13 @@
 """What defines an optimizer: its update, its state, and its settings in each convention."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, get_args
 
 from steprule.graph.leaves import Setting
-from steprule.rules.settings import ANY, COMMON, COMMON_RANGES, CONVENTIONS, Range, is_off
+from steprule.rules.settings import ANY, COMMON, COMMON_RANGES, CONVENTIONS, Range, is_off, plain_setting
 from steprule.rules.slot import Slot, SlotKind
 from steprule.rules.variant import Variant
 
@@ -31,11 +31,12 @@ class Rule:
     check: raises ValueError for a combination of constructor settings that makes no sense.
     counts_steps: False if `update` uses `t` only to tell the first step from the rest. The count is then not stored.
     applies_decay: True if `update` applies `h.weight_decay` itself, which is otherwise done for it.
+    matrices_only: True if a tensor with other than two axes must be refused.
     """
 
     # A stored pickle may lack these.
     ranges: Mapping[str, Range] = MappingProxyType({})
-    applies_decay = False
+    applies_decay = matrices_only = False
 
     def __init__(
         self,
@@ -52,10 +53,12 @@ class Rule:
         check: Callable[[Mapping[str, Any]], None] | None = None,
         counts_steps: bool = True,
         applies_decay: bool = False,
+        matrices_only: bool = False,
     ) -> None:
         self.name, self.update, self.state, self.ranges = name, update, dict(state or {}), dict(ranges or {})
         self.form, self.usually_zero, self.check = dict(form or {}), usually_zero, check
         self.keeps_step, self.applies_decay = counts_steps and "t" in self.arguments, applies_decay
+        self.matrices_only = matrices_only
         self.conventions = {
             convention: {**COMMON, **CONVENTIONS[convention], **(defaults or {}), **self.form, **departures}
             for convention, departures in (conventions or {name: {} for name in CONVENTIONS}).items()
@@ -83,7 +86,7 @@ class Rule:
 
     @cached_property
     def depends_on_ndim(self) -> bool:
-        asks_for_shape = "shape" in self.arguments and "shape" not in self.state
+        asks_for_shape = "shape" in self.arguments and "shape" not in self.state and not self.matrices_only
         return asks_for_shape or any(slot.min_ndim or slot.max_ndim is not None for slot in self.state.values())
 
     @property
@@ -105,6 +108,13 @@ class Rule:
         settings = self.settings(convention, {})
         return {name: settings[name] for name in self.conventions[convention] if name not in self.form}
 
+    def check_shape(self, shape: Sequence[int]) -> None:
+        if self.matrices_only and len(shape) != 2:
+            raise ValueError(
+                f"{self.name} only supports 2D parameters whereas we found a parameter with size: {shape}. "
+                "Give the others to another rule, such as AdamW"
+            )
+
     def range_of(self, name: str) -> Range:
         return self.ranges.get(name) or COMMON_RANGES.get(name, ANY)
 
@@ -114,7 +124,7 @@ class Rule:
         if not (zeros_stay or settings["decoupled_weight_decay"]):
             # Coupled decay of 0 must vanish, or an infinite weight would turn into NaN.
             vanishing.append("weight_decay")
-        fixed = {name: settings[name] for name in self.switches}
+        fixed = {name: plain_setting(settings[name]) for name in self.switches}
         fixed |= {name: 0.0 for name in vanishing if is_off(settings[name])}
         if settings["max_grad_value"] is None:
             fixed["max_grad_value"] = None

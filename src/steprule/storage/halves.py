@@ -34,3 +34,8 @@ def unpack(packed: Symbol, dtype: str) -> Symbol:
 def read_float(array: Array) -> Symbol:
     """The value in an array of any float dtype."""
     return array.load() if array.is_real else unpack(array.load() << 16, array.dtype)
+
+
+def nearest_float(x: Symbol, array: Array) -> Symbol:
+    """What to store in an array of any float dtype."""
+    return x if array.is_real else (pack(x, array.dtype) + 0x8000) >> 16

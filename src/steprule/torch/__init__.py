@@ -11,7 +11,6 @@ with needs_extra("torch"):
         LBFGS,
         Adadelta,
         Adafactor,
-        Muon,
         Optimizer,
         RAdam,
         Rprop,
@@ -21,7 +20,8 @@ with needs_extra("torch"):
     )
     from torch.optim import _functional as _functional
 
-from steprule.torch.classes import SGD, Adagrad, Adam, Adamax, AdamW, Lamb, NAdam, NAdamax, RMSprop, from_rule
+from steprule.torch.classes import SGD, Adagrad, Adam, Adamax, AdamW, Lamb, Muon, NAdam, NAdamax, RMSprop, from_rule
+from steprule.torch.splitting import muon_groups
 from steprule.torch.submodules import mirror_submodules
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "SparseAdam",
     "from_rule",
     "lr_scheduler",
+    "muon_groups",
     "swa_utils",
 ]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from steprule import constructors, helptext
+from steprule.engine.several_rules import rule_of
 from steprule.torch.inheritance import DropIn
 
 
@@ -41,7 +42,8 @@ class AdamW(constructors.AdamW[ParamsT, Tensor], Adam, torch.optim.AdamW):
         super().__setstate__(state)
         # As in torch, a checkpoint from Adam does not turn AdamW into Adam.
         for group in self.param_groups:
-            group["decoupled_weight_decay"] |= self.defaults["decoupled_weight_decay"]
+            if rule_of(group, self.rule) is self.rule:
+                group["decoupled_weight_decay"] |= self.defaults["decoupled_weight_decay"]
 
 
 class Adamax(constructors.Adamax[ParamsT, Tensor], DropIn, torch.optim.Adamax):
@@ -60,10 +62,14 @@ class Lamb(constructors.Lamb[ParamsT, Tensor], DropIn):
     pass
 
 
+class Muon(constructors.Muon[ParamsT, Tensor], DropIn, torch.optim.Muon):
+    pass
+
+
 class _Custom(constructors.Custom[ParamsT, Tensor], DropIn):
     pass
 
 
 from_rule = constructors.ClassMaker(
-    helptext.TORCH, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb]
+    helptext.TORCH, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb, Muon]
 )

@@ -1,6 +1,7 @@
 """torch's operations, where they differ from NumPy's."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
@@ -16,6 +17,22 @@ class TorchLibrary(ArrayLibrary):
     def constant(self, number: float, dtype: str, like: torch.Tensor) -> torch.Tensor:
         return torch.full((), number, dtype=getattr(torch, dtype), device=like.device)
 
+    def add_product(
+        self, keep: float, x: torch.Tensor, scale: float, left: torch.Tensor, right: torch.Tensor,
+        room: torch.Tensor | None = None,
+    ) -> torch.Tensor:  # fmt: skip
+        return torch.baddbmm(x, left, right, beta=keep, alpha=scale, out=room)
+
+    def add_identity(self, x: torch.Tensor, scale: float, room: torch.Tensor | None = None) -> torch.Tensor:
+        result = x.clone() if room is None else room.copy_(x)
+        result.diagonal(dim1=-2, dim2=-1).add_(scale)
+        return result
+
+    def has_bfloat16(self, like: torch.Tensor) -> bool:
+        if like.is_cuda:
+            return torch.cuda.get_device_capability(like.device) >= (8, 0)
+        return like.is_cpu and _cpu_has_bfloat16()
+
     def overrides(self) -> Operations:
         # Given a plain number, torch's pow takes short cuts that go wrong at -inf.
         return {name: self._on_tensors(getattr(torch, name)) for name in ("maximum", "minimum", "pow")}
@@ -27,6 +44,14 @@ class TorchLibrary(ArrayLibrary):
             return operation(*(torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in (a, b)))
 
         return call
+
+
+@cache
+def _cpu_has_bfloat16() -> bool:
+    # oneDNN also says yes where it would only emulate the instructions, and no where it has been told to avoid them.
+    features = torch.cpu.get_capabilities()
+    has_instructions = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 TORCH = TorchLibrary(torch)

@@ -16,6 +16,7 @@ from steprule.engine.decisions import LossScaling
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import StepInputs
 from steprule.engine.options import PENDING, constructor_defaults, new_group, plain_settings
+from steprule.engine.several_rules import rule_of
 from steprule.graph.shapes import ELEMENT
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
@@ -62,7 +63,19 @@ class RuleOptimizer(torch.optim.Optimizer):
                 check_backward_settings(settings)
             param_group.pop(PENDING, None)
             param_group.update(settings)
+        ours = set(param_group) if isinstance(param_group, dict) else set()
         super().add_param_group(param_group)
+        rule = rule_of(param_group, self.rule)
+        if rule is not self.rule:
+            # torch has just filled in the constructor's defaults.
+            for name in {*self.rule.numbers, *self.rule.switches} - ours:
+                param_group.pop(name, None)
+        try:
+            for param in param_group["params"]:
+                rule.check_shape(param.shape)
+        except ValueError:
+            self.param_groups.pop()
+            raise
         if param_group["capturable"]:
             _keep_rate_on_device(param_group)
         if self._in_backward:
@@ -189,7 +202,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._engine.follow_first_group(self.param_groups)
         saved, arrays = super().state_dict(), self._engine.host.arrays
         for group in saved.get("param_groups", ()):
-            group.update(plain_settings(self.rule, group, arrays_too=True))
+            group.update(plain_settings(rule_of(group, self.rule), group, arrays_too=True))
         for key, state in saved.get("state", {}).items():
             if isinstance(state, dict) and getattr(state.get(REMAINDER), "dtype", None) == torch.int16:
                 pairs = local(state[REMAINDER]).unsqueeze(-1).view(torch.int8)

@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
@@ -75,6 +75,34 @@ class TorchProcesses:
             raise ValueError("differentiable=True cannot follow a norm or a mean across the shards of a parameter")
         parts = _all_reduced(arrays, peers).split([array.numel() for array in arrays])
         torch._foreach_copy_(list(arrays), [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)])
+
+    def count_sharers(self, param: Tensor) -> int:
+        if not is_dtensor(param):
+            return 1
+        return math.prod(param.device_mesh.size(at) for at, each in enumerate(param.placements) if hasattr(each, "dim"))
+
+    def map_whole_matrices(self, function: Callable[[Tensor], Tensor], stack: Tensor, param: Tensor) -> Tensor:
+        from torch.distributed.tensor import Shard
+
+        assert is_dtensor(param)
+        mesh, shape = param.device_mesh, torch.Size((len(stack), *param.shape))
+        as_held = [_one_axis_later(each) for each in param.placements]
+        shared_out = [Shard(0) if hasattr(each, "dim") else each for each in param.placements]
+
+        def moved(local: Tensor, source: Sequence[Any], target: Sequence[Any]) -> Tensor:
+            strides = (shape[1] * shape[2], shape[2], 1)
+            spread = type(param).from_local(local.contiguous(), mesh, source, shape=shape, stride=strides)
+            return shard(spread.redistribute(mesh, target))
+
+        return moved(function(moved(stack, as_held, shared_out)), shared_out, as_held)
+
+
+def _one_axis_later(placement: Any) -> Any:
+    if not hasattr(placement, "dim"):
+        return placement
+    # FSDP2 over tensor parallelism splits an axis that is already split.
+    extra = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(placement.dim + 1, **extra)
 
 
 def _on_device(number: Tensor | float, device: torch.device) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import steprule
+from steprule.engine.several_rules import rule_of
 from steprule.program import STEP
 from steprule.rules import RULES, Rule
 from steprule.transfer.matching import Convert, Match, matched
@@ -100,6 +101,8 @@ def _tensor_to_numpy(tensor: Any) -> np.ndarray:
 def _read(
     rule: Rule, optimizer: Any, saved: Mapping[str, Any], copy: Callable[[Any], np.ndarray], updates: int | None
 ) -> list[Parameter]:
+    if any(rule_of(group, rule) is not rule for group in optimizer.param_groups):
+        raise ValueError("a run has one rule, and this optimizer has several rules: use its state_dict() instead")
     parameters: list[Parameter] = []
     # torch's SGD tells only whether it has stepped.
     updates = int(any(saved["state"].values())) if updates is None else updates

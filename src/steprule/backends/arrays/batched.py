@@ -37,7 +37,11 @@ def can_batch(each: Pass, precision: str, scalars: Mapping[Symbol, float]) -> bo
 
 
 class BatchedLoop:
-    """One run of a pass. `ops` covers what `for_each` lacks. The arrays in `never_negative` hold squares or sizes."""
+    """One run of a pass. `ops` covers what `for_each` lacks. The arrays in `never_negative` hold squares or sizes.
+
+    Only two kinds of list are ever overwritten: a temporary in `_spare`, which has one reader, and a store's target,
+    once nothing else needs its old value. So a computed value in `_values` is never spare, nor another store's target.
+    """
 
     def __init__(
         self,
@@ -74,8 +78,9 @@ class BatchedLoop:
         if not value.varies:
             return self._sum(self._terms(value, 1.0), None)
         if value not in self._values:
-            self._values[value] = self._compute(value, target)
-            self._spare.pop(id(self._values[value]), None)
+            result = self._compute(value, target)
+            self._spare.pop(id(result), None)
+            self._values[value] = result if result is target else self._detached(result)
         return self._values[value]
 
     def _value(self, symbol: Symbol) -> Tensors:

@@ -67,10 +67,13 @@ class EagerLoop:
             value = library.cast(stored, self._precision if array.is_real else "int32")
             if blocks:
                 value = value.reshape(-1, 1) if array.varies is BLOCK else blocks.enter(value)
-            # Autograd needs the old value after the store. So does a slot whose new value is another's old one.
-            known[array.load()] = value * 1 if keep_history or array.load() in set(each.outputs) else value
+            # Autograd needs the old value after the store.
+            known[array.load()] = value * 1 if keep_history else value
+        sources_by_id = {id(known[array.load()]): known[array.load()] for array in loaded}
 
         totals, results = {}, self._evaluator(library, self._precision, known, ops)
+        # A result may be an array that was loaded, and that another store is about to overwrite.
+        results = [value * 1 if id(value) in sources_by_id else value for value in results]
         for array, symbol, value in zip((*each.stores, *each.totals), each.outputs, results, strict=True):
             if array.varies is BLOCK and symbol.varies:
                 value = value.reshape(views[array].shape)

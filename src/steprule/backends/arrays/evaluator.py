@@ -50,15 +50,17 @@ def _compute(symbol: Symbol, args: list[Tensor], library: ArrayLibrary, precisio
     if symbol.op == "total":
         axes = summed_axes(symbol.args[0].varies, symbol.varies, len(args[0].shape))
         return library.add_along(args[0], None if symbol.varies is TENSOR else axes)
+    if symbol.op == "call":
+        return symbol.detail(library, [args[0][None]])[0][0]
     is_number = [isinstance(arg, int | float) for arg in args]
     if all(is_number):
         return on_numbers(symbol.op, symbol.kind, args)
     if symbol.op == "where" and is_number[0]:
-        chosen = 1 if args[0] else 2
+        chosen, other = (1, 2) if args[0] else (2, 1)
         if symbol.args[chosen].varies is symbol.varies:
             return args[chosen]
         # It is the other branch that gives the result its shape.
-        args[0] = library.constant(args[0], "bool", args[3 - chosen])
+        args[0] = library.constant(args[0], "bool", args[other])
     if symbol.varies:
         # A per-tensor array may be wider than the elements, and must not widen them.
         for at, arg in enumerate(symbol.args):

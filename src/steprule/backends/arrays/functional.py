@@ -118,6 +118,7 @@ class SharedStep:
 
         The weight may be None if nothing depends on it.
         """
+        self._variant.rule.check_shape(arrays[GRAD].shape)
         variant = (self._variant if decays else self._variant.without_decay()).for_ndim(ndim)
         step = _tensor_step(self._library, variant, dtype, result, self._shared_keys)
         if arrays[WEIGHT] is None and WEIGHT in step.inputs:

@@ -35,6 +35,32 @@ class ArrayLibrary:
             return self.xp.sum(x)
         return self.xp.sum(x, axis=axes, keepdims=True) if axes else x
 
+    def transposed(self, x: Tensor) -> Tensor:
+        return self.xp.swapaxes(x, -1, -2)
+
+    def joined(self, stacks: list[Tensor], room: Tensor | None = None) -> Tensor:
+        """This and the next three may leave their result in `room`."""
+        return stacks[0] if len(stacks) == 1 else self.xp.concatenate(stacks, out=room)
+
+    def product(self, left: Tensor, right: Tensor, room: Tensor | None = None) -> Tensor:
+        return left @ right if room is None else self.xp.matmul(left, right, out=room)
+
+    def add_product(
+        self, keep: float, x: Tensor, scale: float, left: Tensor, right: Tensor, room: Tensor | None = None
+    ) -> Tensor:
+        result = self.product(left, right, room)
+        if scale != 1:
+            result *= scale
+        result += keep * x
+        return result
+
+    def add_identity(self, x: Tensor, scale: float, room: Tensor | None = None) -> Tensor:
+        return x + scale * self.xp.eye(x.shape[-1], dtype=x.dtype)
+
+    def has_bfloat16(self, like: Tensor) -> bool:
+        """Whether this array's device multiplies bfloat16 matrices in hardware."""
+        return False
+
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A library that traces may wrap the function that steps one tensor, to trace it once for each shape."""
         return function

@@ -3,6 +3,10 @@
 The loop works on a short piece at a time. `broadcast` first fills a buffer with a coarse array's value for each turn,
 and `add_up` afterwards adds a buffer of terms into coarse totals. In memory order the loop is [outer, length, stride],
 and the coarse array is [outer, stride].
+
+A turn of the loop is thus `(outer * length + along) * stride + inner`, and `within` is its distance from the start of
+its `outer`. For a stack of 4 by 5 matrices in C order, rows have the length 5 and the stride 1, and `outer` picks the
+row. Columns have the length 4 and the stride 5: `outer` picks the matrix, `along` the row and `inner` the column.
 """
 
 from collections.abc import Callable

@@ -21,6 +21,9 @@ from steprule.table import GROUP, count_of, stride_of
 CHUNK_LENGTH = 16384
 # Reaching a chunk takes about as long as stepping this many elements.
 _CHUNK_COST = 32
+# A chunk may spill a whole row of totals, so it takes enough rows to make that a small part of its work. This number
+# also keeps 8-bit blocks whole.
+_ROWS_FOR_A_SPILL = BLOCK_LENGTH
 
 
 class _Ready(NamedTuple):
@@ -97,8 +100,7 @@ class CpuLauncher:
     def _cut(self, each: Pass) -> Table:
         if each.domain is ELEMENT and self._element_chunks is not None:
             return self._element_chunks
-        # Each chunk may spill a whole row of totals, so it takes enough rows to make that a small part of its work.
-        lengths = np.maximum(CHUNK_LENGTH, BLOCK_LENGTH * self._spill_lengths(each))
+        lengths = np.maximum(CHUNK_LENGTH, _ROWS_FOR_A_SPILL * self._spill_lengths(each))
         return cut(self._facts(count_of(each.domain)), lengths)
 
     def _spill_lengths(self, each: Pass) -> Table:

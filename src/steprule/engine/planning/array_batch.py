@@ -42,6 +42,7 @@ class ArrayBatch:
     def __init__(self, host: Host, entries: list[Entry]) -> None:
         self._host, self.entries, self.program = host, entries, entries[0].route.program
         self._is_wrapped = any(host.arrays.local(entry.param) is not entry.param for entry in entries)
+        self._plain_params = [entry.param for entry in entries if host.arrays.is_plain(entry.param)]
         self._planned_signatures = list(self._signatures())
         self._runners: dict[Pass, _Runner] = {}
         # These three last for one step. Gradients are by index.
@@ -51,7 +52,9 @@ class ArrayBatch:
 
     def _signatures(self) -> Iterator[object]:
         state = ([entry.state[array.key] for entry in self.entries] for array in self.program.kept)
-        return map(_signature, chain([entry.param for entry in self.entries], *state))
+        # A weight that has moved may now overlap another, and must then be stepped apart from it.
+        addresses = map(self._host.arrays.address, self._plain_params)
+        return chain(map(_signature, chain([entry.param for entry in self.entries], *state)), addresses)
 
     def take_gradients(self, inputs: StepInputs, grads: list[Tensor | None]) -> bool:
         """It checks weights and state as well, so that no operation can fail with the step half done."""
@@ -127,10 +130,12 @@ class ArrayBatch:
         if each.needs_index or not self.program.is_elementwise:
             return [[entry] for entry in entries]
         counts = ([entry.state[array.key].item() for entry in entries] for array in runner.numbers)
-        owns = [entry.index if entry.shares_memory else None for entry in entries]
+        groups = [entry.group for entry in entries]
+        apart = [entry.index if entry.shares_memory else None for entry in entries]
+        keys = zip(groups, apart, *counts, strict=True)
         alike = defaultdict(list)
-        for entry, *key in zip(entries, [entry.group for entry in entries], owns, *counts, strict=True):
-            alike[tuple(key)].append(entry)
+        for entry, key in zip(entries, keys, strict=True):
+            alike[key].append(entry)
         return list(alike.values())
 
     def _facts(self, entry: Entry) -> dict[Symbol, float]:

@@ -1,7 +1,7 @@
 """Which kernel steps which parameter. A plan is made once, and checked against the live objects before every step."""
 
 from collections.abc import Hashable
-from itertools import repeat, zip_longest
+from itertools import repeat
 from operator import contains
 
 import numpy as np
@@ -17,8 +17,10 @@ from steprule.engine.planning.entry import Entry
 from steprule.engine.planning.fused_batch import FusedBatch
 from steprule.engine.planning.gradients import Handling
 from steprule.engine.planning.probe import NEVER, STALE, UNMOVED, UNUSABLE
+from steprule.engine.planning.stacks import Stack, in_stacks, make_stacks
 from steprule.engine.planning.stages import Batch, PlannedStage
 from steprule.engine.state.fitting import compactable_keys
+from steprule.graph.passes import Pass
 
 
 class Plan:
@@ -42,7 +44,7 @@ class Plan:
         self.expanded = [entry for entry in entries if entry.compact_program]
         self.on_device = any(entry.route.path == "gpu" for entry in entries)
 
-        self.batches = _make_batches(host, entries)
+        self.batches, self._stacks = _make_batches(host, entries)
         self._fused = [batch for batch in self.batches if isinstance(batch, FusedBatch)]
         self._in_python = [batch for batch in self.batches if batch.handles_gradients]
         self._expect_layouts(len(inputs.params))
@@ -54,12 +56,13 @@ class Plan:
         host, batches, accumulates = self._host, self.batches, first_group["accumulate"] > 1
         self.accumulation = PlannedStage(host, [(each, each.program.accumulation) for each in batches if accumulates])
         self.measurement = PlannedStage(host, [(batch, batch.program.measurement) for batch in batches])
-        # Counted from the end, so that no batch writes anything before the last stage.
-        backwards = zip_longest(*(reversed(batch.program.update) for batch in batches), fillvalue=())
-        self.update = [
-            PlannedStage(host, [(batch, each) for batch, stage in zip(batches, stages, strict=True) for each in stage])
-            for stages in reversed(list(backwards))
-        ]
+        # A program with fewer stages starts later, so that no batch writes anything before the last stage.
+        count = max((len(batch.program.update) for batch in batches), default=0)
+        runs: list[list[tuple[Batch, Pass]]] = [[] for _ in range(count)]
+        for batch in batches:
+            for at, stage in enumerate(batch.program.update, count - len(batch.program.update)):
+                runs[at] += [(batch, each) for each in stage]
+        self.update = [PlannedStage(host, stage, self._stacks) for stage in runs]
         needs_python = self.on_device or self.working_copies or self.expanded or self._fused != batches
         decides = accumulates or first_group["max_grad_norm"] is not None
         # Whether a step has nothing to decide, and does all of its writing in one native call.
@@ -88,7 +91,11 @@ class Plan:
         return self._groups_version is groups.version and self._group_sizes == list(map(len, inputs.members))
 
     def bind(self, inputs: StepInputs) -> bool:
-        """Points the batches at today's memory, or says that this plan no longer describes it."""
+        """Points the batches at today's memory, or says that this plan no longer describes it.
+
+        It also gets gradients and working copies ready, which lasts until `release`.
+        """
+        # Floats under a slot's own key mean that the user has edited 8-bit state.
         for key in self._keys_left_free:
             if any(map(contains, self._eight_bit_states, repeat(key))):
                 return False
@@ -115,7 +122,9 @@ class Plan:
         if moved != UNMOVED:
             for batch in self._fused:
                 batch.follow(self._found[0])
-        return moved < count or not self._weights_overlap()
+        # `moved` is the last array that has, and the gradients come first.
+        only_gradients_moved = moved < count
+        return only_gradients_moved or not self._weights_overlap()
 
     def release(self) -> None:
         """Lets go of the arrays that were held for the length of a step."""
@@ -144,7 +153,8 @@ def _owners(inputs: StepInputs) -> list[object]:
     return [*inputs.params, *inputs.state, *inputs.state.values()]
 
 
-def _make_batches(host: Host, entries: list[Entry]) -> list[Batch]:
+def _make_batches(host: Host, entries: list[Entry]) -> tuple[list[Batch], dict[int, Stack]]:
+    """Also gives the stack of each batch that has one, by the batch's identity."""
     together: dict[Hashable, list[Entry]] = {}
     batches: list[Batch] = []
     for entry in entries:
@@ -154,6 +164,18 @@ def _make_batches(host: Host, entries: list[Entry]) -> list[Batch]:
         else:
             key = (route.path, id(route.program), device, route.sharding, route.geometry.dense, route.view_axes)
             together.setdefault(key, []).append(entry)
+    stacked = []
     for members in together.values():
-        batches.append(ArrayBatch(host, members) if members[0].route.path == "array" else FusedBatch(host, members))
-    return batches
+        if members[0].route.program.matrix_call:
+            stacked += in_stacks(host, members)
+        else:
+            batches.append(_batch_of(host, members))
+    stacks = {}
+    for members, stack in zip(stacked, make_stacks(host, stacked), strict=True):
+        batches.append(_batch_of(host, members))
+        stacks[id(batches[-1])] = stack
+    return batches, stacks
+
+
+def _batch_of(host: Host, entries: list[Entry]) -> Batch:
+    return ArrayBatch(host, entries) if entries[0].route.path == "array" else FusedBatch(host, entries)

@@ -82,12 +82,12 @@ class Planner:
             with naming(name):
                 self._forms[index] = self._form_of(param, grad, place.group)
                 entry = self._entry(param, name, index, place.group)
-                return entry, self._new_state(self._expanded_if_edited(entry, old), old)
+                return entry, self._new_state(self._as_floats_if_edited(entry, old), old)
         # As in torch, nothing is asked of a parameter until it has a gradient. It stays in the plan if it can.
         with suppress(ValueError):
             entry = self._entry(param, name, index, place.group)
             if old or not entry.route.program.kept:
-                new = self._new_state(self._expanded_if_edited(entry, old), old)
+                new = self._new_state(self._as_floats_if_edited(entry, old), old)
                 # With no count in the state, a new buffer would pass for one that has had its first step.
                 if not entry.route.program.hides_step or new[STEP.key]:
                     return entry, new
@@ -100,6 +100,8 @@ class Planner:
 
     def _entry(self, param: Tensor, name: str, index: int, group: int) -> Entry:
         host, form = self._host, self._forms.get(index, GradientForm())
+        if form.handling is Handling.LAZY_ROWS and not self._groups.settings[group]["lazy"]:
+            form = GradientForm(form.dtype, Handling.FITTED)
         if form.handling is Handling.AS_GIVEN and host.gradients.may_hide_sign(param):
             form = GradientForm(form.dtype, Handling.UNWRAPPED)
         variant, settings = self._groups.variants[group], self._groups.settings[group]
@@ -107,8 +109,11 @@ class Planner:
         check_memory(host.arrays, host.arrays.local(param), written=True)
         return Entry(param, name, index, self._first.position + index, group, route, form.handling)
 
-    def _expanded_if_edited(self, entry: Entry, old: ParamState) -> Entry:
-        """8 bits cannot hold every edit, such as a first moment over a second moment of zero."""
+    def _as_floats_if_edited(self, entry: Entry, old: ParamState) -> Entry:
+        """Floats that the user has written over 8-bit state take their next step as floats, and are then `compact`ed.
+
+        8 bits cannot hold every edit, such as a first moment over a second moment of zero.
+        """
         program = entry.route.program
         edited = [key for key in compactable_keys(program) if key in old]
         if program.state_dtype == "int8" and edited:
@@ -119,6 +124,7 @@ class Planner:
         return entry
 
     def _new_state(self, entry: Entry, old: ParamState) -> ParamState:
+        # A remainder that was made for the other 16-bit dtype is discarded.
         other_dtype = "float16" if entry.route.program.weight_dtype == "bfloat16" else "bfloat16"
         if (id(old.get(REMAINDER)), other_dtype) in self._remainders:
             old = {**old, REMAINDER: None}
@@ -137,17 +143,11 @@ class Planner:
 
     def _install(self, entry: Entry, new: ParamState, state: State) -> None:
         """Puts the new state in the place of the old, inside the same dict."""
-        host, program = self._host, entry.route.program
-        key = host.state.key(entry.position, entry.param)
-        old, private = state.get(key) or {}, {}
-        if program.hides_step and entry.route.path != "gpu":
-            private[STEP.key] = new.pop(STEP.key)
+        key = self._host.state.key(entry.position, entry.param)
+        old = state.get(key) or {}
         if REMAINDER in new:
-            self._remainders[id(new[REMAINDER]), program.weight_dtype] = new[REMAINDER]
-        for name in (STEP.key, *(slot.key for slot in program.variant.rule.state.values())):
-            if name in new and new[name] is not old.get(name) and host.state.is_shared(old.get(name)):
-                private[name], new[name] = new[name], old[name]
-                entry.working_copies.append(WorkingCopy(host.arrays, old, name, private[name]))
+            self._remainders[id(new[REMAINDER]), entry.route.program.weight_dtype] = new[REMAINDER]
+        private = self._take_private(entry, old, new)
         if new or key in state:
             if all(value is None for value in old.values()):
                 self.created.append(key)
@@ -158,9 +158,24 @@ class Planner:
         if private:
             entry.state = ChainMap(private, entry.state)
 
+    def _take_private(self, entry: Entry, old: ParamState, new: ParamState) -> ParamState:
+        """Removes from `new` what the kernel needs but the user must not see, and gives that."""
+        program, private = entry.route.program, {}
+        # On a GPU the host does not learn of a skipped first step, so there the count must last.
+        if program.hides_step and entry.route.path != "gpu":
+            private[STEP.key] = new.pop(STEP.key)
+        for name in (STEP.key, *(slot.key for slot in program.variant.rule.state.values())):
+            # An array that other processes see stays in the state, even if the kernel needs a converted copy.
+            if name in new and new[name] is not old.get(name) and self._host.state.is_shared(old.get(name)):
+                private[name], new[name] = new[name], old[name]
+                entry.working_copies.append(WorkingCopy(self._host.arrays, old, name, private[name]))
+        return private
+
     def _make_scratch(self, entry: Entry) -> None:
         host, weight = self._host, self._host.arrays.local(entry.param)
-        for array in entry.route.program.scratch:
+        program = entry.route.program
+        # A call's array is part of a stack, which the plan makes.
+        for array in program.scratch[:-1] if program.matrix_call else program.scratch:
             if array.varies is TENSOR:
                 entry.scratch[array.key] = host.state.counter(0.0, weight, entry.route.path)
             else:

@@ -53,6 +53,7 @@ def choose_route(
     dtype, geometry = host.arrays.dtype(weight), host.arrays.geometry(weight)
     if dtype not in FLOATS:
         raise ValueError(f"its dtype must be a float of 16 bits or more, not {dtype}")
+    variant.rule.check_shape(param.shape)
     sharding = host.processes.sharding(param) if host.processes else None
     wanted = settings["state_dtype"]
     if settings.get("differentiable") and (wanted not in (None, "float32") or dtype not in ("float32", "float64")):
@@ -68,10 +69,13 @@ def choose_route(
             state_dtype=state_dtype,
             compact_remainder=wanted == "int8",
             accumulates=settings["accumulate"] > 1,
+            has_bfloat16=variant.rule.matrices_only and host.arrays.library.has_bfloat16(weight),
         )
     )
-    if weight.ndim != param.ndim and program.uses_axes:
+    if weight.ndim != param.ndim and (program.uses_axes or program.matrix_call):
         raise ValueError(f"it is complex, and {variant.rule.name} works on the rows or columns of real numbers")
+    if settings.get("differentiable") and program.matrix_call:
+        raise ValueError(f"differentiable=True cannot follow {variant.rule.name}'s matrix products")
     if settings["lazy"] and not program.is_elementwise:
         raise ValueError(f"lazy=True steps only some rows, but {variant.rule.name} needs the whole tensor for each")
     if host.processes:
@@ -101,9 +105,10 @@ def _merged_axes(view: Geometry) -> ViewAxes:
     """An axis that continues the next is joined to it, which saves the kernel a division."""
     axes: list[tuple[int, int]] = []
     for extent, stride in zip(view.shape, view.strides, strict=True):
-        if extent > 1:
-            outer = axes.pop()[0] if axes and axes[-1][1] == extent * stride else 1
-            axes.append((outer * extent, stride))
+        if extent > 1 and axes and axes[-1][1] == extent * stride:
+            axes[-1] = (axes[-1][0] * extent, stride)
+        elif extent > 1:
+            axes.append((extent, stride))
     return tuple(axes)
 
 

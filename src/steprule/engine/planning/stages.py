@@ -1,7 +1,8 @@
 """A stage of a step: a pass or several on every batch, and then the adding up of their totals across processes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 from steprule.backends.arrays.library import Tensor
@@ -10,6 +11,7 @@ from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
 from steprule.engine.inputs import StepInputs
 from steprule.engine.planning.entry import Entry
+from steprule.engine.planning.stacks import Stack
 from steprule.graph.leaves import Array
 from steprule.graph.passes import Pass
 from steprule.graph.shapes import summed_axes
@@ -36,8 +38,15 @@ class Batch(Protocol):
 
 
 class PlannedStage:
-    def __init__(self, host: Host, runs: list[tuple[Batch, Pass]]) -> None:
+    def __init__(self, host: Host, runs: list[tuple[Batch, Pass]], stacks: Mapping[int, Stack] | None = None) -> None:
+        """`stacks` is by the identity of a batch."""
         self._host, self.runs = host, runs
+        self._actions: list[Callable[[GroupTable, Controls], None]] = []
+        for batch, each in runs:
+            self._actions.append(partial(batch.run, each))
+            call = batch.program.matrix_call
+            if stacks and call and call.array in each.stores:
+                self._actions.append(stacks[id(batch)].call_function)
         self._split_totals = _split_totals(runs)
         split = (total for totals in self._split_totals.values() for total in totals)
         self._of_empty_shards = [(entry, array) for entry, array in split if not entry.route.geometry.size]
@@ -46,8 +55,8 @@ class PlannedStage:
         for entry, array in self._of_empty_shards:
             # No chunk will replace the last step's total.
             self._host.arrays.assign(entry.scratch[array.key], 0.0)
-        for batch, each in self.runs:
-            batch.run(each, groups, controls)
+        for action in self._actions:
+            action(groups, controls)
         for peers, totals in self._split_totals.items():
             assert self._host.processes
             self._host.processes.add_arrays([entry.scratch[array.key] for entry, array in totals], peers)

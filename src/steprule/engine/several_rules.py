@@ -1,0 +1,35 @@
+"""A group may name another rule than the optimizer's own, under the key "rule"."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from steprule.rules import RULES, Rule
+
+RULE = "rule"
+# What such a group takes from the constructor, beside the engine's options.
+INHERITED = ("convention", "maximize", "max_grad_value")
+
+
+def rule_of(group: Mapping[str, Any], own: Rule) -> Rule:
+    name = group.get(RULE)
+    if name is None or (isinstance(name, str) and name.lower() == own.name.lower()):
+        return own
+    if not isinstance(name, str) or name.lower() not in RULES:
+        raise ValueError(f"Invalid rule: {name!r}. A group may name one of: {', '.join(RULES)}")
+    return RULES[name.lower()]
+
+
+def follow_cycled_momentum(group: dict[str, Any], rule: Rule, own: Rule) -> None:
+    """Lets CyclicLR and OneCycleLR reach a rule that calls its momentum otherwise than the optimizer's own does.
+
+    They choose between "betas" and "momentum" once, from `defaults`, and leave "max_momentum" in each group.
+    """
+    is_cycled = "max_momentum" in group
+    if "betas" not in own.numbers:
+        if is_cycled and "betas" in rule.numbers and "momentum" in group:
+            group["betas"] = (group["momentum"], *group["betas"][1:])
+    elif "betas" not in rule.numbers:
+        # They read "betas" before they write it, so every group needs one.
+        if is_cycled and "momentum" in rule.numbers:
+            group["momentum"] = group["betas"][0]
+        group["betas"] = (group.get("momentum", 0.0),)

@@ -1,0 +1,40 @@
+"""Splits a model's parameters between Muon and AdamW."""
+
+from typing import Any
+
+from torch import nn
+
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+# Learned positions and class tokens are often plain parameters.
+_EMBEDDING_WORDS = ("embed", "pos_emb", "token")
+
+
+def muon_groups(model: nn.Module, output: nn.Module | None = None, **settings: Any) -> list[dict[str, Any]]:
+    """Two groups for `Muon`: the hidden matrices, and for AdamW the embeddings, output layer, norms and biases.
+
+    `settings` go to the AdamW group. `output` is the output layer, or a module that holds several. By default it is
+    what `get_output_embeddings()` gives, if the model has that, and otherwise the last layer that has a matrix.
+    """
+    if output is None:
+        output = _output_layer(model)
+    excluded = set() if output is None else set(output.parameters())
+    for module in model.modules():
+        for name, param in module.named_parameters(recurse=False):
+            if isinstance(module, _EMBEDDINGS) or any(word in name.lower() for word in _EMBEDDING_WORDS):
+                excluded.add(param)
+    hidden, rest = [], []
+    for name, param in model.named_parameters():
+        (hidden if param.ndim == 2 and param not in excluded else rest).append((name, param))
+    if not hidden:
+        raise ValueError("the model has no hidden matrix for Muon: use AdamW for all of it")
+    return [{"params": hidden}, *([{"params": rest, "rule": "adamw", **settings}] if rest else [])]
+
+
+def _output_layer(model: nn.Module) -> nn.Module | None:
+    for module in model.modules():
+        declared = getattr(module, "get_output_embeddings", None)
+        if declared and (layer := declared()) is not None:
+            return layer
+    layers = [module for module in model.modules() if not isinstance(module, _EMBEDDINGS)]
+    with_matrix = [layer for layer in layers if any(param.ndim >= 2 for param in layer.parameters(recurse=False))]
+    return with_matrix[-1] if with_matrix and with_matrix[-1] is not model else None

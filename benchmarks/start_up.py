@@ -1,36 +1,38 @@
-"""Import and first-step times in new processes, with an empty kernel cache and then a warm one. Linux only."""
+"""From the import to the end of the first step, in new processes that have imported torch. Linux only."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 PROGRAM = """
-import sys, time, torch, torch._dynamo
-began = time.perf_counter()
-import steprule.torch as optim
-from own_rules import LION
-imported = time.perf_counter()
+import time, torch
 weight = torch.zeros(1_000_000)
 weight.grad = torch.ones_like(weight)
-{optimizer}.step()
-print(f"import {{imported - began:.2f}} s, construction and first step {{time.perf_counter() - imported:.2f}} s")
+began = time.perf_counter()
+import {module} as optim
+optim.{optimizer}.step()
+print(time.perf_counter() - began)
 """
-OPTIMIZERS = {
-    "NAdam": "optim.NAdam([weight])",
-    "Lion": "optim.from_rule(LION)([weight])",
-    "AdamW, int8, clipped": "optim.AdamW([weight], state_dtype='int8', max_grad_norm=1.0)",
-}
+OURS = ["NAdam([weight])", "Lamb([weight])", "AdamW([weight], state_dtype='int8', max_grad_norm=1.0)"]
+RUNS = 5
 
-print("After torch and torch._dynamo, which any torch optimizer imports:")
-for name, optimizer in OPTIMIZERS.items():
-    with tempfile.TemporaryDirectory() as cache:
-        for state in ("empty", "warm"):
-            print(f"{name:22}{state:7}", end="", flush=True)
-            environment = {
-                **os.environ,
-                "XDG_CACHE_HOME": cache,
-                "PYTHONPATH": str(Path(__file__).parents[1] / "examples"),
-            }
-            subprocess.run([sys.executable, "-c", PROGRAM.format(optimizer=optimizer)], env=environment, check=True)
+
+def seconds(module: str, optimizer: str, cache: str) -> float:
+    program = PROGRAM.format(module=module, optimizer=optimizer)
+    return float(subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"XDG_CACHE_HOME": cache}))
+
+
+if __name__ == "__main__":
+    times: dict[str, list[float]] = {}
+    for _ in range(RUNS):
+        for optimizer in OURS:
+            with tempfile.TemporaryDirectory() as folder:
+                for state in ("empty", "warm"):
+                    times.setdefault(f"{optimizer}, {state} cache", []).append(
+                        seconds("steprule.torch", optimizer, folder)
+                    )
+        times.setdefault("torch.optim's NAdam", []).append(seconds("torch.optim", OURS[0], ""))
+    for name, found in times.items():
+        print(f"{name}: {statistics.median(found):.2f} s ({min(found):.2f} to {max(found):.2f})")

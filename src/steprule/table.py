@@ -62,7 +62,12 @@ class TableLayout:
         return len(self.arrays) + len(self.facts)
 
     def column(self, content: Array | str) -> int:
-        return (*self.arrays, *self.facts).index(content)
+        return self._columns[content]
+
+    @cached_property
+    def _columns(self) -> dict[Array | str, int]:
+        contents: list[Array | str] = [*self.arrays, *self.facts]
+        return {content: at for at, content in enumerate(contents)}
 
     def shape_facts(self, local: Shape, order: Sequence[int], whole: Shape) -> list[int]:
         """The facts that follow the position and the group.
@@ -70,6 +75,8 @@ class TableLayout:
         `local` is the shape of this process's shard, and `order` lists its axes from the widest stride down.
         """
         facts = [math.prod(shape_of(domain, local)) for domain in self.domains]
+        if not (self.extents or self.axes):
+            return facts
         facts += [value for extent, value in extents_of(whole).items() if extent.detail in self.extents]
         for axis in self.axes:
             shape, summed = shape_of(axis.fine, local), summed_axes(*axis, len(local))

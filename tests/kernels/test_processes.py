@@ -203,3 +203,16 @@ def test_a_fork_during_another_threads_step_inherits_a_whole_step_and_can_go_on(
         print(status)
     """
     assert python(code).strip() == "0"
+
+
+def test_training_does_not_import_torchs_compiler():
+    program = """
+    import sys, torch, steprule.torch as optim
+    weight = torch.zeros(3, requires_grad=True)
+    optimizer = optim.AdamW([weight])
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 1)
+    weight.sum().backward()
+    optimizer.step(), scheduler.step(), optimizer.zero_grad(set_to_none=False), optimizer.zero_grad()
+    print("torch._dynamo" in sys.modules, weight[0] < 0)
+    """
+    assert python(program).split() == ["False", "tensor(True)"]

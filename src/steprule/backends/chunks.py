@@ -13,12 +13,12 @@ COLUMNS = TABLE_ROW, START, STOP, GRAD_SHIFT, WEIGHT_SHIFT, SPILL = range(6)
 
 def cut(sizes: Table, length: int | Table) -> Table:
     """In the order of the tensors. `length` may differ for each."""
-    counts, lengths = -(-sizes // length), np.broadcast_to(length, sizes.shape)
-    chunks = np.zeros((counts.sum(), len(COLUMNS)), np.int64)
-    rows = chunks[:, TABLE_ROW] = np.repeat(np.arange(len(sizes)), counts)
-    first_chunks = counts.cumsum() - counts
-    chunks[:, START] = (np.arange(len(rows)) - first_chunks[rows]) * lengths[rows]
-    chunks[:, STOP] = np.minimum(chunks[:, START] + lengths[rows], sizes[rows])
+    counts = -(-sizes // length)
+    rows = np.arange(len(sizes)).repeat(counts)
+    lengths = length if isinstance(length, int) else length[rows]
+    starts = (np.arange(len(rows)) - (counts.cumsum() - counts)[rows]) * lengths
+    chunks = np.zeros((len(rows), len(COLUMNS)), np.int64)
+    chunks[:, TABLE_ROW], chunks[:, START], chunks[:, STOP] = rows, starts, np.minimum(starts + lengths, sizes[rows])
     return chunks
 
 

@@ -1,6 +1,8 @@
 """The order of a step: check, accumulate, measure the norm, update."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress, count, islice, repeat
+from operator import is_not
 from typing import Any
 
 from steprule.backends.cpu.threads import step_lock
@@ -17,6 +19,8 @@ from steprule.engine.planning.routing import Programs
 from steprule.rules import Rule
 
 _GO_AHEAD = Controls()
+# Planning for a parameter costs about as much as checking this many that are in the plan.
+_FEW = 16
 
 
 class Engine:
@@ -49,6 +53,8 @@ class Engine:
             if scaling and is_known_false(scaling.fits):
                 self.decisions.note_overflow(inputs.groups[0])
                 return False
+            if len(inputs.params) > _FEW and inputs.groups[0]["accumulate"] == 1:
+                inputs = _without_idle_majority(inputs)
             plan = self._bound_plan(inputs)
             try:
                 # Python cannot interrupt one native call.
@@ -140,3 +146,11 @@ class Engine:
             groups[0][PENDING] = holders[0].pop(PENDING)
         self._first_group = groups[0]
         self.groups.reset(len(groups))
+
+
+def _without_idle_majority(inputs: StepInputs) -> StepInputs:
+    """If few parameters have a gradient, as in a sparse mixture of experts, the step looks at those alone."""
+    most = len(inputs.params) // _FEW
+    with_gradient = compress(count(), map(is_not, inputs.grads, repeat(None)))
+    positions = list(islice(with_gradient, most + 1))
+    return inputs.only_at(positions) if 0 < len(positions) <= most else inputs

@@ -59,8 +59,8 @@ def geometry(shape: Shape, raw_strides: tuple[int, ...]) -> Geometry:
 
 def overlapping(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.intp]:
     """The indices of the ranges that meet another."""
-    order = np.flatnonzero(lengths)
-    order = order[np.argsort(starts[order])]
+    (order,) = lengths.nonzero()
+    order = order[starts[order].argsort()]
     starts, ends = starts[order], (starts + lengths)[order]
     meets = np.zeros(len(order), bool)
     meets[1:] = starts[1:] < np.maximum.accumulate(ends)[:-1]

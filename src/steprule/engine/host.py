@@ -128,8 +128,11 @@ class Processes(Protocol):
 
     def sharding(self, param: Tensor) -> Sharding | None: ...
 
+    def hides_shards(self, param: Tensor) -> bool:
+        """Whether it looks like a plain array, but is part of one whose other parts cannot be reached."""
+
     def check_whole(self, param: Tensor, program: Program, clips: bool) -> None:
-        """Raises ValueError if the step needs parts of the parameter that cannot be reached."""
+        """Raises ValueError if it `hides_shards` that the step needs."""
 
     def add_numbers(self, numbers: Sequence[Scalar], peers: Hashable) -> Sequence[Scalar]: ...
 

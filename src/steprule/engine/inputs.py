@@ -1,7 +1,9 @@
 """What a front end hands to the engine for a step, and how errors name a parameter in it."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from steprule.backends.arrays.library import Tensor
@@ -17,6 +19,7 @@ class StepInputs(NamedTuple):
     """All of it belongs to the caller, who may change any of it between steps.
 
     `members` lists each group's parameters, and `params` is all of them in a row. A gradient may be None.
+    If there are `positions`, then `params` and `grads` have only the parameters at those.
     """
 
     groups: Sequence[Group]
@@ -24,6 +27,18 @@ class StepInputs(NamedTuple):
     params: list[Tensor]
     grads: list[Tensor | None]
     state: State
+    positions: list[int] | None = None
+
+    def only_at(self, positions: list[int]) -> "StepInputs":
+        params, grads = [self.params[at] for at in positions], [self.grads[at] for at in positions]
+        return StepInputs(self.groups, self.members, params, grads, self.state, positions)
+
+    def places(self) -> Iterator["Place"]:
+        """Of each of the `params`."""
+        starts = [0, *accumulate(map(len, self.members))]
+        for position in range(starts[-1]) if self.positions is None else self.positions:
+            group = bisect_right(starts, position) - 1
+            yield Place(position, group, position - starts[group])
 
 
 class Place(NamedTuple):

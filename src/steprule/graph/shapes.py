@@ -42,8 +42,8 @@ def direction_of(axis: int, ndim: int) -> int:
 
 def shape_of(varies: Varies, shape: Shape) -> Shape:
     """The shape of such a value, for a tensor of `shape`. It broadcasts against the tensor."""
-    if varies is TENSOR:
-        return ()
+    if varies in (TENSOR, ELEMENT):
+        return tuple(shape) if varies else ()
     return tuple(extent if varies & direction_of(axis, len(shape)) else 1 for axis, extent in enumerate(shape))
 
 

@@ -16,7 +16,29 @@ _global_post_hooks = getattr(_module, "_global_optimizer_post_hooks", True)
 is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 set_grad_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 # The public form imports the whole compiler at once.
-outside_compiler = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
+_disable = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
+# Importing it takes about a second, and until something else has, nothing can be compiling.
+_COMPILER = "torch._dynamo"
+
+
+def outside_compiler(method: Method) -> Method:
+    """Keeps torch.compile from tracing `method`, without importing the compiler."""
+    disabled = _disable(method)
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return disabled(*args, **kwargs) if _COMPILER in sys.modules else method(*args, **kwargs)
+
+    return cast(Method, wrapper)
+
+
+def sparing_compiler_import(bound: Method) -> Method:
+    """One of torch.optim.Optimizer's methods, without the wrapper that would import the compiler."""
+    function: Any = getattr(bound, "__func__", None)
+    is_torchs_own = function is vars(torch.optim.Optimizer).get(bound.__name__) and hasattr(function, "__wrapped__")
+    if is_torchs_own and _COMPILER not in sys.modules:
+        return function.__wrapped__.__get__(cast(Any, bound).__self__)
+    return bound
 
 
 def with_hooks(step: Method) -> Method:
@@ -33,5 +55,5 @@ def with_hooks(step: Method) -> Method:
             return hooked_step(self, *args, **kwargs)
         return step(self, *args, **kwargs)
 
-    wrapper.hooked = True
+    vars(wrapper)["hooked"] = True
     return cast(Method, wrapper)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -23,11 +24,18 @@ from steprule.storage.weights import REMAINDER
 from steprule.torch import replicas
 from steprule.torch.arrays import local
 from steprule.torch.backward import BackwardHooks, check_backward_settings, take_over
-from steprule.torch.dispatch import is_profiling, outside_compiler, set_grad_enabled, with_hooks
+from steprule.torch.dispatch import (
+    is_profiling,
+    outside_compiler,
+    set_grad_enabled,
+    sparing_compiler_import,
+    with_hooks,
+)
 from steprule.torch.host import device_route, torch_host
 from steprule.torch.shards import TorchProcesses, enclosing_zero_peers, norm_peers
 
 _FLAGS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+_get_grad = attrgetter("grad")
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -64,7 +72,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             param_group.pop(PENDING, None)
             param_group.update(settings)
         ours = set(param_group) if isinstance(param_group, dict) else set()
-        super().add_param_group(param_group)
+        sparing_compiler_import(super().add_param_group)(param_group)
         rule = rule_of(param_group, self.rule)
         if rule is not self.rule:
             # torch has just filled in the constructor's defaults.
@@ -110,7 +118,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         groups = self.param_groups
         members = [group["params"] for group in groups]
         params = members[0] if len(members) == 1 else list(chain.from_iterable(members))
-        grads = [None] * len(params) if flush else [param.grad for param in params]
+        grads = [None] * len(params) if flush else list(map(_get_grad, params))
         if groups and groups[0].get("accumulate", 1) != 1 and not flush:
             self._check_replicas(params)
         scaling = self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else None
@@ -172,7 +180,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             self._backward_hooks.follow(self.param_groups)
             self._backward_hooks.allow_next_gradients()
         if not set_to_none or is_profiling():
-            return super().zero_grad(set_to_none)
+            return sparing_compiler_import(super().zero_grad)(set_to_none)
         for group in self.param_groups:
             for param in group["params"]:
                 param.grad = None

@@ -51,9 +51,12 @@ class TorchProcesses:
         axes = {at: getattr(placement, "dim", None) for at, placement in enumerate(param.placements)}
         return tuple(Split(Peers(mesh.get_group(at), device), axis) for at, axis in axes.items() if axis is not None)
 
-    def check_whole(self, param: Tensor, program: Program, clips: bool) -> None:
+    def hides_shards(self, param: Tensor) -> bool:
         """FSDP1 gives the optimizer plain tensors, and no way to reach their other shards."""
-        if not getattr(param, "_fsdp_flattened", False):
+        return getattr(param, "_fsdp_flattened", False)
+
+    def check_whole(self, param: Tensor, program: Program, clips: bool) -> None:
+        if not self.hides_shards(param):
             return
         if clips:
             reason = "hides its other shards from max_grad_norm"

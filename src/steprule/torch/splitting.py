@@ -22,7 +22,8 @@ def muon_groups(model: nn.Module, output: nn.Module | None = None, **settings: A
         for name, param in module.named_parameters(recurse=False):
             if isinstance(module, _EMBEDDINGS) or any(word in name.lower() for word in _EMBEDDING_WORDS):
                 excluded.add(param)
-    hidden, rest = [], []
+    hidden: list[tuple[str, nn.Parameter]] = []
+    rest: list[tuple[str, nn.Parameter]] = []
     for name, param in model.named_parameters():
         (hidden if param.ndim == 2 and param not in excluded else rest).append((name, param))
     if not hidden:

@@ -32,7 +32,7 @@ class _Ready(NamedTuple):
     run: Callable[..., None]
     cost: int
     totals: np.ndarray
-    memory: tuple[np.ndarray, ...]
+    memory: tuple[object, ...]
 
 
 class CpuLauncher:
@@ -65,7 +65,7 @@ class CpuLauncher:
         program, table, driver = self._program, self._table, load_driver()
         kernel = compile_pass(each, program.table, program.precision, self._view_axes)
         chunks = self._cut(each)
-        spills = self._make_room_for_spills(each, chunks)
+        spills = self._make_room_for_spills(each, chunks) if each.axis_totals else None
         scalars = np.zeros((len(table), 1 + len(each.scalars)), np.int64)
         totals = np.zeros((len(chunks), len(each.tensor_totals)))
         job = Job(
@@ -100,8 +100,10 @@ class CpuLauncher:
     def _cut(self, each: Pass) -> Table:
         if each.domain is ELEMENT and self._element_chunks is not None:
             return self._element_chunks
-        lengths = np.maximum(CHUNK_LENGTH, _ROWS_FOR_A_SPILL * self._spill_lengths(each))
-        return cut(self._facts(count_of(each.domain)), lengths)
+        counts = self._facts(count_of(each.domain))
+        if not each.axis_totals:
+            return cut(counts, CHUNK_LENGTH)
+        return cut(counts, np.maximum(CHUNK_LENGTH, _ROWS_FOR_A_SPILL * self._spill_lengths(each)))
 
     def _spill_lengths(self, each: Pass) -> Table:
         strides = (self._facts(stride_of(each.axis_to(array))) for array in each.axis_totals)

@@ -1,7 +1,6 @@
 """Parameters that one compiled kernel steps together, through a table of their addresses."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from operator import itemgetter
 
 import numpy as np
@@ -35,11 +34,10 @@ class FusedBatch:
     def _make_table(self) -> Table:
         """With all that never changes. The probe finds the other addresses."""
         layout, scratch, address = self.program.table, self.program.scratch, self._host.arrays.address
-        shape_facts = lru_cache(layout.shape_facts)
         rows = []
         for entry in self.entries:
             local = entry.route.geometry
-            facts = shape_facts(local.shape, local.order, entry.whole_shape)
+            facts = layout.shape_facts(local.shape, local.order, entry.whole_shape)
             addresses = [address(entry.scratch[array.key]) for array in scratch]
             rows.append([*addresses, entry.position, entry.group, *facts])
         table = np.zeros((len(rows), layout.width), np.int64)
@@ -72,10 +70,13 @@ class FusedBatch:
         """
         arrays, count, kinds = self._host.arrays, len(self.entries), 1 + len(self._state_getters)
         grads = np.array([entry.index for entry in self.entries])
-        watched = first + np.arange(kinds * count).reshape(kinds, count)
-        self._sources, self._addresses = np.vstack([grads, watched]).T.copy(), self._table[:, : 1 + kinds]
+        watched = np.arange(first, first + kinds * count).reshape(kinds, count)
+        self._sources, self._addresses = np.concatenate([grads[None], watched]).T.copy(), self._table[:, : 1 + kinds]
         dtype = self.program.grad_dtype
-        if self.entries[0].route.geometry.dense:
+        is_dense = self.entries[0].route.geometry.dense
+        if is_dense and dtype == self.program.weight_dtype:
+            layouts[grads] = layouts[watched[0]]
+        elif is_dense:
             code = probe.layouts([arrays.empty(arrays.local(self._params[0]), dtype, (0,))])[0] & DTYPE_BITS
             layouts[grads] = (layouts[watched[0]] & ~DTYPE_BITS) | code
         else:

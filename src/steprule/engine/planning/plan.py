@@ -34,7 +34,7 @@ class Plan:
     ) -> None:
         self._host, self._duplicates, self.entries = host, duplicates, entries
         self._groups_version, self._group_sizes = groups.version, list(map(len, inputs.members))
-        self._owners = _owners(inputs)
+        self._positions, self._owners = inputs.positions, self._owners_in(inputs)
         self._lazy = [entry for entry in entries if groups.settings[entry.group]["lazy"]]
         self._eight_bit = [entry for entry in entries if entry.route.program.state_dtype == "int8"]
         self._eight_bit_states = [entry.state for entry in self._eight_bit]
@@ -51,11 +51,13 @@ class Plan:
         self._make_stages(groups.settings[0])
         # Gradients that were made for a step must outlive the kernel that reads them.
         self._held: list[Tensor | None] = []
+        self._was_bound = False
 
     def _make_stages(self, first_group: Group) -> None:
         host, batches, accumulates = self._host, self.batches, first_group["accumulate"] > 1
+        clips = first_group["max_grad_norm"] is not None
         self.accumulation = PlannedStage(host, [(each, each.program.accumulation) for each in batches if accumulates])
-        self.measurement = PlannedStage(host, [(batch, batch.program.measurement) for batch in batches])
+        self.measurement = PlannedStage(host, [(each, each.program.measurement) for each in batches if clips])
         # A program with fewer stages starts later, so that no batch writes anything before the last stage.
         count = max((len(batch.program.update) for batch in batches), default=0)
         runs: list[list[tuple[Batch, Pass]]] = [[] for _ in range(count)]
@@ -64,21 +66,22 @@ class Plan:
                 runs[at] += [(batch, each) for each in stage]
         self.update = [PlannedStage(host, stage, self._stacks) for stage in runs]
         needs_python = self.on_device or self.working_copies or self.expanded or self._fused != batches
-        decides = accumulates or first_group["max_grad_norm"] is not None
         # Whether a step has nothing to decide, and does all of its writing in one native call.
-        self.is_plain = bool(batches) and len(self.update[-1].runs) == 1 and not (needs_python or decides)
+        self.is_plain = bool(batches) and len(self.update[-1].runs) == 1 and not (needs_python or accumulates or clips)
 
     def _expect_layouts(self, count: int) -> None:
         """The probe sees the `count` gradients, and then each batch's weights and state."""
         self._probe = self._host.devices.probe()
         # A gradient that no batch expects makes the plan stale.
-        layouts = np.concatenate([np.full(count, NEVER), self._probe.layouts(self._with_watched([]))])
-        if (layouts == UNUSABLE).any():
+        layouts = self._probe.layouts(self._with_watched([None] * count))
+        layouts[:count] = NEVER
+        if UNUSABLE in layouts:
             raise ValueError("a parameter or its state has no memory that a kernel can use")
         first = count
         for batch in self._fused:
             first = batch.join_probe(self._probe, layouts, first)
-        self._found = np.stack([np.zeros_like(layouts), layouts])
+        self._found = np.zeros((2, len(layouts)), np.int64)
+        self._found[1] = layouts
 
     def _with_watched(self, grads: list[Tensor | None]) -> list[Tensor | None]:
         arrays = grads.copy()
@@ -87,8 +90,9 @@ class Plan:
         return arrays
 
     def is_for(self, groups: GroupTable, inputs: StepInputs) -> bool:
-        """Whether the groups still have the sizes and the switches that were planned for."""
-        return self._groups_version is groups.version and self._group_sizes == list(map(len, inputs.members))
+        """Whether the groups still have the sizes, the switches and the positions that were planned for."""
+        same_groups = self._groups_version is groups.version and self._group_sizes == list(map(len, inputs.members))
+        return same_groups and self._positions == inputs.positions
 
     def bind(self, inputs: StepInputs) -> bool:
         """Points the batches at today's memory, or says that this plan no longer describes it.
@@ -116,7 +120,7 @@ class Plan:
                 return False
 
         count = len(inputs.params)
-        moved = self._probe.scan(_owners(inputs), self._owners, arrays, count, self._found)
+        moved = self._probe.scan(self._owners_in(inputs), self._owners, arrays, count, self._found)
         if moved == STALE:
             return False
         if moved != UNMOVED:
@@ -124,7 +128,9 @@ class Plan:
                 batch.follow(self._found[0])
         # `moved` is the last array that has, and the gradients come first.
         only_gradients_moved = moved < count
-        return only_gradients_moved or not self._weights_overlap()
+        was_bound, self._was_bound = self._was_bound, True
+        # The planner has just looked for overlap.
+        return only_gradients_moved or not was_bound or not self._weights_overlap()
 
     def release(self) -> None:
         """Lets go of the arrays that were held for the length of a step."""
@@ -147,10 +153,11 @@ class Plan:
         starts = np.concatenate([batch.weight_addresses() for batch in self._fused])
         return len(overlapping(starts, np.concatenate([batch.spans for batch in self._fused]))) > 0
 
-
-def _owners(inputs: StepInputs) -> list[object]:
-    """The objects through which the arrays are reached. A plan holds only while these are the very same."""
-    return [*inputs.params, *inputs.state, *inputs.state.values()]
+    def _owners_in(self, inputs: StepInputs) -> list[object]:
+        """The objects through which the arrays are reached. A plan holds only while these are the very same."""
+        if inputs.positions is None:
+            return [*inputs.params, *inputs.state, *inputs.state.values()]
+        return [*inputs.params, *map(inputs.state.get, map(self._host.state.key, inputs.positions, inputs.params))]
 
 
 def _make_batches(host: Host, entries: list[Entry]) -> tuple[list[Batch], dict[int, Stack]]:

@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -18,6 +19,7 @@ from steprule.engine.planning import lazy_rows
 from steprule.engine.planning.entry import Entry
 from steprule.engine.planning.gradients import GradientForm, Handling, dense_form
 from steprule.engine.planning.plan import Plan
+from steprule.engine.planning.precedents import Precedents
 from steprule.engine.planning.routing import Programs, choose_route
 from steprule.engine.state.fitting import compactable_keys, fit_state
 from steprule.engine.state.sharing import WorkingCopy
@@ -31,30 +33,39 @@ class Planner:
 
     def __init__(self, host: Host, programs: Programs, groups: GroupTable, first: Place) -> None:
         self._host, self._programs, self._groups, self._first = host, programs, groups, first
-        # By index. Only hints: they say what to expect of a gradient that is absent just now.
+        # By position. Only hints: they say what to expect of a gradient that is absent just now.
         self._forms: dict[int, GradientForm] = {}
         # By their identity and their weight's dtype, which gives their bits a meaning.
         self._remainders: WeakValueDictionary[tuple[int, str], Tensor] = WeakValueDictionary()
+        self._precedents, self._precedents_version = Precedents(host), groups.version
         # The keys of the state that the last plan brought into being.
         self.created: list[Hashable] = []
 
     def plan(self, inputs: StepInputs, unchanged: Mapping[int, Entry]) -> Plan:
         """`unchanged` has entries by index that need no check. State changes only once all the others have passed."""
-        entries, new_states, duplicates = [], [], []
-        seen: set[int] = set()
-        places = ((group, at) for group, members in enumerate(inputs.members) for at in range(len(members)))
-        for index, (param, (group, at)) in enumerate(zip(inputs.params, places, strict=True)):
-            if id(param) in seen:
-                duplicates.append(index)
-            elif index in unchanged:
-                entries.append(unchanged[index])
-            elif examined := self._examine(inputs, Place(index, group, at)):
-                entries.append(examined[0])
-                new_states.append(examined)
-            seen.add(id(param))
+        if self._groups.version is not self._precedents_version:
+            self._precedents.forget()
+            self._precedents_version = self._groups.version
+        places, key_of, start = list(inputs.places()), self._host.state.key, self._first.position
+        first_indices = {id(param): index for index, param in reversed(list(enumerate(inputs.params)))}
+        duplicates = [index for index, param in enumerate(inputs.params) if first_indices[id(param)] != index]
+        olds = {
+            index: inputs.state.get(key_of(start + places[index].position, inputs.params[index])) or {}
+            for index in sorted(set(first_indices.values()) - unchanged.keys())
+        }
+        with_grad = [index for index in olds if inputs.grads[index] is not None]
+        cases = [(places[at].group, inputs.params[at], inputs.grads[at], olds[at]) for at in with_grad]
+        looks = dict(zip(with_grad, self._precedents.looks(cases), strict=True))
+
+        examined = (self._examine(inputs, index, places[index], old, looks.get(index)) for index, old in olds.items())
+        new_states = list(filter(None, examined))
+        entries = sorted([*unchanged.values(), *(entry for entry, _ in new_states)], key=attrgetter("index"))
         self._separate_overlapping(entries)
         for entry, new in new_states:
-            self._install(entry, new, inputs.state)
+            if new is olds[entry.index]:
+                entry.state = new
+            else:
+                self._install(entry, new, inputs.state)
             self._make_scratch(entry)
         return Plan(self._host, self._groups, inputs, entries, duplicates)
 
@@ -63,29 +74,42 @@ class Planner:
         places = ((at, param) for at, group in enumerate(groups) for param in group["params"])
         for index, (at, param) in enumerate(places):
             with suppress(ValueError):
-                state[self._host.state.key(index, param)] = self._new_state(self._entry(param, "", index, at), {})
+                entry = self._entry(param, "", index, Place(index, at))
+                state[self._host.state.key(index, param)] = self._new_state(entry, {})
 
     def compact(self, entry: Entry, state: State) -> None:
         """Turns edited state back into 8 bits. The entry's plan is then out of date."""
         entry.route.program = entry.compact_program or entry.route.program
         self._install(entry, self._new_state(entry, state[self._host.state.key(entry.position, entry.param)]), state)
 
-    def _examine(self, inputs: StepInputs, place: Place) -> tuple[Entry, ParamState] | None:
+    def _examine(
+        self, inputs: StepInputs, index: int, place: Place, old: ParamState, look: Hashable | None
+    ) -> tuple[Entry, ParamState] | None:
         """A parameter's entry and its new state, or None if it stays out of the plan."""
-        index, first = place.position, self._first
-        param, grad = inputs.params[index], inputs.grads[index]
-        old = inputs.state.get(self._host.state.key(first.position + index, param)) or {}
-        if grad is None and not old and index not in self._forms:
+        param, grad, first = inputs.params[index], inputs.grads[index], self._first
+        if grad is None and not old and place.position not in self._forms:
             return None
         name = parameter_name(inputs.groups[place.group], first.group + place.group, first.in_group + place.in_group)
-        if grad is not None:
-            with naming(name):
-                self._forms[index] = self._form_of(param, grad, place.group)
-                entry = self._entry(param, name, index, place.group)
-                return entry, self._new_state(self._as_floats_if_edited(entry, old), old)
-        # As in torch, nothing is asked of a parameter until it has a gradient. It stays in the plan if it can.
+        if grad is None:
+            return self._examine_without_gradient(param, name, index, place, old)
+        if route := self._precedents.route_for(look, param):
+            self._forms[place.position] = GradientForm(route.program.grad_dtype)
+            entry = Entry(param, name, index, first.position + place.position, place.group, route, Handling.AS_GIVEN)
+            is_ready = old and not (route.program.hides_step or route.program.weight.remainder)
+            return entry, old if is_ready else self._new_state(entry, old)
+        with naming(name):
+            self._forms[place.position] = self._form_of(param, grad, place.group)
+            entry = self._entry(param, name, index, place)
+            new = self._new_state(self._as_floats_if_edited(entry, old), old)
+        self._precedents.remember(look, entry, old, new)
+        return entry, new
+
+    def _examine_without_gradient(
+        self, param: Tensor, name: str, index: int, place: Place, old: ParamState
+    ) -> tuple[Entry, ParamState] | None:
+        """As in torch, nothing is asked of a parameter until it has a gradient. It stays in the plan if it can."""
         with suppress(ValueError):
-            entry = self._entry(param, name, index, place.group)
+            entry = self._entry(param, name, index, place)
             if old or not entry.route.program.kept:
                 new = self._new_state(self._as_floats_if_edited(entry, old), old)
                 # With no count in the state, a new buffer would pass for one that has had its first step.
@@ -98,8 +122,8 @@ class Planner:
             return lazy_rows.form_of(self._host, param, grad)
         return dense_form(self._host, param, grad)
 
-    def _entry(self, param: Tensor, name: str, index: int, group: int) -> Entry:
-        host, form = self._host, self._forms.get(index, GradientForm())
+    def _entry(self, param: Tensor, name: str, index: int, place: Place) -> Entry:
+        host, group, form = self._host, place.group, self._forms.get(place.position, GradientForm())
         if form.handling is Handling.LAZY_ROWS and not self._groups.settings[group]["lazy"]:
             form = GradientForm(form.dtype, Handling.FITTED)
         if form.handling is Handling.AS_GIVEN and host.gradients.may_hide_sign(param):
@@ -107,7 +131,7 @@ class Planner:
         variant, settings = self._groups.variants[group], self._groups.settings[group]
         route = choose_route(host, self._programs, param, variant, settings, form)
         check_memory(host.arrays, host.arrays.local(param), written=True)
-        return Entry(param, name, index, self._first.position + index, group, route, form.handling)
+        return Entry(param, name, index, self._first.position + place.position, group, route, form.handling)
 
     def _as_floats_if_edited(self, entry: Entry, old: ParamState) -> Entry:
         """Floats that the user has written over 8-bit state take their next step as floats, and are then `compact`ed.

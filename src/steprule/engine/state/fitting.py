@@ -15,7 +15,7 @@ from steprule.graph.passes import Pass
 from steprule.graph.shapes import ELEMENT, TENSOR
 from steprule.graph.symbols import lift
 from steprule.program import GRAD_COUNT, STEP, Program
-from steprule.rules import Rule
+from steprule.rules import Rule, Slot
 from steprule.storage.noise import Noise
 from steprule.storage.state import StateFormat
 from steprule.storage.weights import REMAINDER, dropped_bits, widen
@@ -32,7 +32,26 @@ def fit_state(
 
     `old` is never changed. Its arrays are used again where they fit, unless `copy` is set.
     """
+    if not old and program.state_dtype != "int8":
+        return _first_state(host, program, path, param, settings)
     return _Fitting(host, program, path, param, old, settings, copy).new_state()
+
+
+def _first_state(host: Host, program: Program, path: Path, param: Tensor, settings: Mapping[str, Any]) -> ParamState:
+    """What `_Fitting` would make of no state at all, but sooner."""
+    arrays, weight, state = host.arrays, host.arrays.local(param), {}
+    slots = {slot.key: slot for slot in program.variant.rule.state.values()}
+    for array in program.kept:
+        first = _first_value(slots[array.key], weight, settings) if array.key in slots else 0.0
+        if array.varies is TENSOR:
+            state[array.key] = host.state.counter(first, weight, path)
+        else:
+            state[array.key] = arrays.wrap(filled_for(arrays, array, weight, first), param, array.varies)
+    return state
+
+
+def _first_value(slot: Slot, weight: Tensor, settings: Mapping[str, Any]) -> Tensor | float:
+    return weight if slot.kind == "copy" else float(slot.first_value(settings))
 
 
 def stored_dtypes(arrays: Arrays, rule: Rule, state: Mapping[str, Any]) -> dict[str, str]:
@@ -83,7 +102,7 @@ class _Fitting:
             if slot.varies is TENSOR:
                 new[slot.key] = self._counter(slot.key, old.get(slot.key, slot.first_value(self._settings)))
             elif not slot.may_be_compact:
-                first = self._weight if slot.kind == "copy" else float(slot.first_value(self._settings))
+                first = _first_value(slot, self._weight, self._settings)
                 held |= self._fit_or_fill(old, [Array(slot.key, program.precision, slot.varies)], first)
         if program.accumulates:
             new[GRAD_COUNT.key] = self._counter(GRAD_COUNT.key, old.get(GRAD_COUNT.key, 0))

@@ -13,7 +13,23 @@ EXISTS = {
     "NAdam": ("torch", "keras", "optax", "keras_legacy", "tf1"),
     "NAdamax": ("torch", "keras", "optax", "keras_legacy"),
     "Lamb": ("torch", "keras", "optax"),
+    "RAdam": ("torch", "optax"),
+    "Adadelta": ("torch", "keras", "optax"),
+    "ASGD": ("torch",),
+    "Rprop": ("torch", "optax"),
+    "SparseAdam": ("torch",),
+    "Adafactor": ("torch", "keras"),
+    "Lion": ("torch", "keras", "optax"),
+    "Ftrl": ("torch", "keras"),
+    "ScheduleFreeAdamW": ("torch", "keras", "optax"),
 }
+
+
+def with_eps(name, eps=1e-4):
+    """The setting that gives this optimizer such an ε, if it has one."""
+    if name in ("SGD", "ASGD", "Rprop", "Lion", "Ftrl"):
+        return {}
+    return {"eps": (eps, 1e-3) if name == "Adafactor" else eps}
 
 
 class Recurrence:
@@ -33,12 +49,17 @@ class Recurrence:
         if get("max_grad_value"):
             g = np.clip(g, -get("max_grad_value"), get("max_grad_value"))
         g = -g if get("maximize") else g
+        if self.name in ("Adafactor", "Ftrl", "ScheduleFreeAdamW"):
+            self.t += 1
+            self.p = getattr(self, self.name.lower())(g, lr, get("weight_decay", 0))
+            return self.p
         if self.name == "Lamb":
             self.t += 1
             return self.lamb(g, lr, get("eps", 1e-7 if self.convention == "keras" else 1e-6))
         usual_decay = {"torch": 1e-2, "optax": 1e-4}.get(self.convention, 4e-3) if self.name == "AdamW" else 0
-        decay = get("weight_decay", usual_decay)
-        if get("decoupled_weight_decay", self.name == "AdamW" or self.convention in ("keras", "optax", "textbook")):
+        decay = get("weight_decay", 1e-3 if (self.name, self.convention) == ("Lion", "optax") else usual_decay)
+        decoupled = self.name in ("AdamW", "Lion") or self.convention in ("keras", "optax", "textbook")
+        if get("decoupled_weight_decay", decoupled and (self.name, self.convention) != ("Adadelta", "optax")):
             self.p = self.p * (1 - lr * decay)
         else:
             g = g + decay * self.p
@@ -147,6 +168,89 @@ class Recurrence:
         trust = sizes[0] / sizes[1] if all(sizes) and (decay or get("always_adapt", self.convention != "torch")) else 1
         self.p = self.p - lr * (min(trust, 1) if get("trust_clip") else trust) * u
         return self.p
+
+    def radam(self, g, lr, eps):
+        _, beta2, B1, B2 = self._moments(g)
+        self.v = beta2 * self.v + (1 - beta2) * g**2
+        top = 2 / (1 - beta2) - 1
+        rho = top - 2 * self.t * beta2**self.t / B2
+        if rho <= 5:
+            return lr * self.m / B1
+        r = np.sqrt((rho - 4) / (top - 4) * (rho - 2) / (top - 2) * top / rho)
+        return (
+            lr * r * self.m / B1 / (np.sqrt(self.v / B2) + (eps / np.sqrt(B2) if self.convention == "torch" else eps))
+        )
+
+    def adadelta(self, g, lr, eps):
+        rho = self.settings.get("rho", 0.95 if self.convention == "keras" else 0.9)
+        self.v = rho * self.v + (1 - rho) * g**2
+        delta = np.sqrt(self.w + eps) / np.sqrt(self.v + eps) * g
+        self.w = rho * self.w + (1 - rho) * delta**2
+        return lr * delta
+
+    def asgd(self, g, lr, eps):
+        lambd, rate = self.settings.get("lambd", 1e-4), lr if self.t == 1 else self.b
+        self.b = lr / (1 + lambd * lr * self.t) ** self.settings.get("alpha", 0.75)
+        return rate * (g + lambd * self.p)
+
+    def rprop(self, g, lr, eps):
+        down, up = self.settings.get("etas", (0.5, 1.2))
+        factor = np.select([g * self.m > 0, g * self.m < 0], [up, down], 1)
+        self.b = np.clip((lr if self.t == 1 else self.b) * factor, *self.settings.get("step_sizes", (1e-6, 50)))
+        self.m = g * (factor >= 1)
+        return self.b * np.sign(self.m)
+
+    def sparseadam(self, g, lr, eps):
+        _, beta2, B1, B2 = self._moments(g)
+        self.v = beta2 * self.v + (1 - beta2) * g**2
+        return lr * np.sqrt(B2) / B1 * self.m / (np.sqrt(self.v) + eps)
+
+    def lion(self, g, lr, eps):
+        beta1, beta2 = self.settings.get("betas", (0.9, 0.99))
+        blend, self.m = beta1 * self.m + (1 - beta1) * g, beta2 * self.m + (1 - beta2) * g
+        return lr * np.sign(blend)
+
+    def adafactor(self, g, lr, decay):
+        get, in_keras = self.settings.get, self.convention == "keras"
+        (eps1, eps2), new = get("eps"), self.t ** get("beta2_decay", -0.8)
+        squares, decayed = g**2 + eps1 * in_keras, self.p * (1 - lr * decay)
+        if g.ndim < 2:
+            v = self.v = (1 - new) * self.v + new * squares
+        else:
+            self.m = (1 - new) * self.m + new * squares.mean(-1, keepdims=True)
+            self.w = (1 - new) * self.w + new * squares.mean(-2, keepdims=True)
+            v = self.m @ self.w / np.maximum(self.m.mean(-2, keepdims=True), 0 if in_keras else eps1)
+        u = g / np.sqrt(v if in_keras else np.maximum(v, eps1**2))
+        size = max(eps2, np.sqrt(np.mean((decayed if in_keras else self.p) ** 2)))
+        return decayed - size * min(lr, self.t**-0.5) * u / max(1, np.sqrt(np.mean(u**2)) / get("d", 1))
+
+    def ftrl(self, g, lr, decay):
+        get, p = self.settings.get, self.p * (1 - lr * decay)
+        l1, l2, pull = (get(f"{name}_regularization_strength", 0) for name in ("l1", "l2", "l2_shrinkage"))
+        old = get("initial_accumulator_value", 0.1) if self.t == 1 else self.v
+        self.v, power = old + g**2, -get("learning_rate_power", -0.5)
+        self.m = self.m + g + 2 * pull * p - (self.v**power - old**power) / lr * p
+        return -np.sign(self.m) * np.maximum(abs(self.m) - l1, 0) / ((self.v**power + get("beta", 0)) / lr + 2 * l2)
+
+    def schedulefreeadamw(self, g, lr, decay):
+        """The paper's three sequences: `z`, its average `x`, and the weight between them."""
+        get, in_keras = self.settings.get, self.convention == "keras"
+        (beta1, beta2), warmup = get("betas", (0.9, 0.999)), get("warmup_steps", 0)
+        if self.t == 1:
+            self.x = self.z = self.p
+        self.v = beta2 * self.v + (1 - beta2) * g**2
+        u = g / (np.sqrt(self.v / (1 - beta2**self.t)) + get("eps", 1e-8))
+        if in_keras:
+            self.x = self.x - lr * decay * self.p / beta1
+        else:
+            u = u + decay * self.p
+        now, before = (lr * min(t / warmup, 1) if warmup else lr for t in (self.t, self.t - 1))
+        self.z = self.z - (before if self.convention == "optax" else now) * u
+        self.w = max(self.w, now)
+        weight = 1 if in_keras else self.t ** get("r", 0) * self.w ** get("weight_lr_power", 2)
+        self.b += weight
+        self.x = self.x + weight / self.b * (self.z - self.x)
+        return beta1 * self.x + (1 - beta1) * self.z
 
 
 def rough_gradients(steps, size, seed=0):

@@ -8,8 +8,12 @@ import textwrap
 import numpy as np
 import torch
 
-ELEMENTWISE = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax")
-NAMES = (*ELEMENTWISE, "Lamb")
+ELEMENTWISE = (
+    "SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax", "RAdam", "Adadelta", "ASGD", "Rprop",
+    "Lion", "Ftrl", "ScheduleFreeAdamW",
+)  # fmt: skip
+# All but SparseAdam, which takes no dense gradient in torch.
+NAMES = (*ELEMENTWISE, "Lamb", "Adafactor")
 
 # Every optimizer with every option that changes its kernel.
 VARIANTS = [
@@ -32,6 +36,13 @@ VARIANTS = [
     ("NAdam", {}),
     ("NAdam", {"momentum_decay": 0.1, "weight_decay": 0.1, "maximize": True}),
     ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("RAdam", {}),
+    ("RAdam", {"betas": (0.8, 0.9), "weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
+    ("Adadelta", {"rho": 0.8, "weight_decay": 0.1, "maximize": True}),
+    ("ASGD", {"lambd": 0.1, "t0": 1, "weight_decay": 0.1, "maximize": True}),
+    ("Rprop", {"etas": (0.4, 1.3), "step_sizes": (1e-3, 0.02), "maximize": True}),
+    ("Adafactor", {}),
+    ("Adafactor", {"beta2_decay": -0.5, "eps": (2.0, 1.0), "d": 1.1, "weight_decay": 0.1, "maximize": True}),
 ]
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from recurrences import EXISTS, Recurrence, rough_gradients
+from recurrences import EXISTS, Recurrence, rough_gradients, with_eps
 
 from steprule import RULES, recurrence
 from steprule.cli import main
@@ -14,15 +14,27 @@ def explain(capsys, *words):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "convention"), [(name, each) for name in EXISTS for each in EXISTS[name]])
+# The text shows the first number of these rules' pairs without its index, so it cannot be run.
+RUNNABLE = [name for name in EXISTS if name not in ("Rprop", "Adafactor")]
+
+
+@pytest.mark.parametrize(("name", "convention"), [(name, each) for name in RUNNABLE for each in EXISTS[name]])
 def test_the_printed_recurrence_computes_the_real_one(name, convention):
     options = {"SGD": {"momentum": 0.9, "nesterov": True}, "RMSprop": {"momentum": 0.9, "centered": True}}.get(name, {})
-    given = {"lr": 0.01, "weight_decay": 0.1, **options, **({} if name == "SGD" else {"eps": 1e-4})}
+    given = {"lr": 0.01, "weight_decay": 0.1, **options, **with_eps(name)}
     rule, reference = RULES[name.lower()], Recurrence(name, np.ones(8), convention, **given)
     settings = rule.settings(convention, given)
-    values = {**settings, "beta1": 0.9, "beta2": 0.999, "resolution": 0, "sqrt": np.sqrt, "maximum": np.maximum}
-    values |= {"where": np.where, "norm": np.linalg.norm}
+    values = {
+        **settings,
+        "beta1": 0.9,
+        "beta2": 0.99 if name == "Lion" else 0.999,
+        "resolution": 0,
+        "sqrt": np.sqrt,
+        "maximum": np.maximum,
+    }
+    values |= {"where": np.where, "norm": np.linalg.norm, "minimum": np.minimum}
     values |= {"p": np.ones(8), **{key: slot.first_value(settings) for key, slot in rule.state.items()}}
+    values |= {key: np.ones(8) for key, slot in rule.state.items() if slot.kind == "copy"}
     code = recurrence(rule, convention, **given).replace("'", "_new")
     for t, g in enumerate(rough_gradients(10, 8), 1):
         exec(code, values := {**values, "t": t, "g": g})

@@ -10,12 +10,27 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from omegaconf import OmegaConf
-from recurrences import EXISTS, Recurrence, falling_rate, rough_gradients
+from recurrences import EXISTS, Recurrence, falling_rate, rough_gradients, with_eps
 
 import steprule.optax as ours
 from steprule import RULES, Rule, Slot
 
-NAMES = ("sgd", "adagrad", "rmsprop", "adam", "adamw", "amsgrad", "adamax", "adamaxw", "nadam", "nadamw", "lamb")
+NAMES = (
+    "sgd",
+    "adagrad",
+    "rmsprop",
+    "adam",
+    "adamw",
+    "amsgrad",
+    "adamax",
+    "adamaxw",
+    "nadam",
+    "nadamw",
+    "lamb",
+    "radam",
+    "adadelta",
+    "lion",
+)
 START, GRADS = np.linspace(-1, 1, 24), rough_gradients(200, 24)
 
 
@@ -52,6 +67,8 @@ def assert_trees_close(actual, expected, atol=1e-11):
         ("adam", {"b2": 0.9, "eps": 1e-4, "eps_root": 1e-6, "nesterov": True}),
         ("adamw", {"weight_decay": lambda count: 1.0 / (1.0 + count)}),
         ("lamb", {"weight_decay": 0.1, "eps_root": 1e-6}),
+        ("radam", {"b2": 0.9, "eps": 1e-4, "eps_root": 1e-6, "threshold": 8.0, "nesterov": True}),
+        ("adadelta", {"rho": 0.8, "weight_decay": 0.1}),
         ("amsgrad", {"b1": 0.5, "bias_correction_mu": False, "bias_correction_nu": False}),
     ],
 )
@@ -63,15 +80,41 @@ def test_matches_optax_over_200_steps(x64, name, arguments):
     assert_allclose(actual, expected, atol=1e-11)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("arguments", [{}, {"warmup_steps": 20, "b1": 0.8, "weight_decay": 0.1, "weight_lr_power": 1}])
+def test_schedule_free_and_its_average_match_optax(x64, arguments):
+    results = []
+    for module in (ours, optax.contrib):
+        transformation, params = module.schedule_free_adamw(2**-7, **arguments), jnp.asarray(START)
+        state, update = transformation.init(params), jax.jit(transformation.update)
+        for grad in GRADS:
+            updates, state = update(grad, state, params)
+            params += updates
+        results.append((transformation, state, params))
+    assert_allclose(results[0][2], results[1][2], atol=1e-7)
+    expected = optax.contrib.schedule_free_eval_params(*results[1][1:])
+    assert_allclose(ours.averaged_params(*results[0]), expected, atol=1e-7)
+
+
+def test_rprop_has_optaxs_step_sizes_but_takes_each_step_at_once():
+    grads, states = jnp.asarray([[1.0], [2.0], [-1.0], [-1.0]]), []
+    assert_allclose(train(ours.rprop(1.0), jnp.zeros(1), grads), -1 - 1.2 + 0 + 0.6, rtol=1e-6)
+    for transformation in (ours.rprop(1.0), optax.rprop(1.0)):
+        state = transformation.init(grads[0])
+        for grad in grads:
+            state = transformation.update(grad, state)[1]
+        states.append(state)
+    assert_allclose(states[0].slots["step_size"], states[1][0].step_sizes)
+
+
+@pytest.mark.parametrize("name", [*NAMES, "rprop", "schedule_free_adamw"])
 def test_takes_optaxs_arguments_in_its_order(name):
-    theirs = list(inspect.signature(getattr(optax, name)).parameters)
+    theirs = list(inspect.signature(getattr(optax, name, None) or getattr(optax.contrib, name)).parameters)
     assert list(inspect.signature(getattr(ours, name)).parameters) == [*theirs, "convention"]
 
 
 @pytest.mark.parametrize(("name", "convention"), [(name, each) for name in EXISTS for each in EXISTS[name]])
 def test_each_convention_matches_its_recurrence(x64, name, convention):
-    settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.9, "eps": 1e-4}}.get(name, {"eps": 1e-4})
+    settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.9, "eps": 1e-4}}.get(name, with_eps(name))
     settings = {**settings, "weight_decay": 0.1}
     reference = Recurrence(name, START, convention, **settings)
     for step, grad in enumerate(GRADS):

@@ -14,6 +14,7 @@ from recurrences import rough_gradients
 
 import steprule
 from steprule import transfer
+from steprule.numpy import archive
 
 # Keras's conversion of torch tensors to NumPy raises it.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
@@ -132,6 +133,11 @@ def test_stock_keras_nadam_continues_in_torch_and_then_in_optax():
         ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1}),
         ("AdamW", {"amsgrad": True}),
         ("NAdam", {}),
+        ("RAdam", {}),
+        ("Adadelta", {}),
+        ("ASGD", {"t0": 3, "lambd": 0.1}),
+        ("Rprop", {}),
+        ("Adafactor", {}),
     ],
 )
 def test_stock_torch_continues_everywhere(name, settings):
@@ -139,9 +145,52 @@ def test_stock_torch_continues_everywhere(name, settings):
     assert_continues(first, [InKeras, InOptax, InNumpy, InTorch])
 
 
+@pytest.mark.parametrize("name", ["Adadelta", "Adafactor", "Lion", "Ftrl", "ScheduleFreeAdamW"])
+def test_stock_keras_continues_in_torch(name):
+    assert_continues(InKeras(START, lambda _: getattr(keras.optimizers, name)(0.01)), [InTorch, InKeras])
+
+
+def test_stock_optax_schedule_free_continues_in_torch():
+    first = InOptax(START, lambda _: optax.contrib.schedule_free_adamw(0.01, 30))
+    assert_continues(first, [InTorch], [steprule.optax.schedule_free_adamw(0.01, 30)])
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (4, 1), (2, 3, 4)], ids=str)
+def test_a_transpose_swaps_adafactors_rows_and_columns(shape):
+    weight, *grads = np.random.default_rng(0).normal(size=(3, *shape))
+    source = steprule.numpy.Adafactor([weight])
+    source.step([grads[0]])
+    turned = weight.mT.copy()
+    target = transfer.to_numpy(transfer.from_numpy(source), [turned], convert=lambda _, array: array.mT)
+    source.step([grads[1]]), target.step([grads[1].mT])
+    assert_allclose(turned.mT, weight, rtol=1e-12)
+    if len(shape) == 3:
+        with pytest.raises(ValueError, match="last two axes"):
+            transfer.to_numpy(transfer.from_numpy(source), [weight.T.copy()], convert=lambda _, array: array.T)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_a_users_lion_is_not_taken_for_the_built_in_one(tmp_path, version):
+    path = tmp_path / "run.npz"
+    transfer.from_numpy(steprule.numpy.Lion([np.ones(2)])).save(path)
+    assert transfer.Run.load(path).rule is steprule.RULES["lion"]
+    transfer.from_numpy(steprule.numpy.from_rule(LION)([np.ones(2)])).save(path)
+    if version == 1:
+        saved = archive.read(path)
+        del saved["param_groups"]["built_in"]
+        saved["param_groups"]["run_format_version"] = 1
+        archive.write(path, saved)
+    with pytest.raises(ValueError, match="pass that rule"):
+        transfer.Run.load(path)
+    assert transfer.Run.load(path, LION).rule is LION
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
+        ("radam", {"b2": 0.9}),
+        ("adadelta", {}),
+        ("lion", {}),
         ("sgd", {"momentum": 0.9}),
         ("adagrad", {}),
         ("rmsprop", {"momentum": 0.5, "centered": True, "nesterov": True, "eps_in_sqrt": False}),
@@ -285,10 +334,10 @@ def test_a_mismatch_names_its_cause(call, words):
 
 
 def test_an_optimizer_without_a_rule_is_refused():
-    with pytest.raises(TypeError, match="Adadelta"):
-        transfer.from_torch(torch.optim.Adadelta([torch.ones(1)]))
-    with pytest.raises(TypeError, match="Adadelta"):
-        transfer.from_keras(keras.optimizers.Adadelta())
+    with pytest.raises(TypeError, match="LBFGS"):
+        transfer.from_torch(torch.optim.LBFGS([torch.ones(1)]))
+    with pytest.raises(TypeError, match="Optimizer"):
+        transfer.from_keras(keras.optimizers.Optimizer(0.1))
 
 
 def test_what_stays_behind_is_reported():

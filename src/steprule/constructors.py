@@ -209,6 +209,132 @@ class Lamb(Generic[Params, Rate]):
     ) -> None: ...  # fmt: skip
 
 
+class RAdam(Generic[Params, Rate]):
+    """Momentum alone for the first few steps, and then Adam with a warm-up of its own."""
+
+    rule: ClassVar[Rule] = RULES["radam"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0, decoupled_weight_decay: bool = False, *, foreach: bool | None = None,
+        maximize: bool = False, capturable: bool = False, differentiable: bool = False, fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class Adadelta(Generic[Params, Rate]):
+    """Scales the gradient by the size of recent steps over the size of recent gradients."""
+
+    rule: ClassVar[Rule] = RULES["adadelta"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1.0, rho: float = 0.9, eps: float = 1e-6, weight_decay: float = 0,
+        foreach: bool | None = None, *, capturable: bool = False, maximize: bool = False, differentiable: bool = False,
+        fused: bool | None = None, decoupled_weight_decay: bool = False, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class ASGD(Generic[Params, Rate]):
+    """Gradient descent at a falling rate, which also keeps a running mean of the weights."""
+
+    rule: ClassVar[Rule] = RULES["asgd"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-2, lambd: float = 1e-4, alpha: float = 0.75, t0: float = 1e6,
+        weight_decay: float = 0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False,
+        capturable: bool = False, *, fused: bool | None = None, decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class Rprop(Generic[Params, Rate]):
+    """Follows the gradient's sign, with a step size for each weight. It suits full batches."""
+
+    rule: ClassVar[Rule] = RULES["rprop"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-2, etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50), *, capturable: bool = False, foreach: bool | None = None,
+        maximize: bool = False, differentiable: bool = False, weight_decay: float = 0, fused: bool | None = None,
+        decoupled_weight_decay: bool = False, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class SparseAdam(Generic[Params, Rate]):
+    """Adam on only the rows that a sparse gradient holds. A dense gradient holds them all."""
+
+    rule: ClassVar[Rule] = RULES["sparseadam"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8,
+        maximize: bool = False, *, weight_decay: float = 0, foreach: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, fused: bool | None = None, decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class Adafactor(Generic[Params, Rate]):
+    """Keeps a matrix's second moment as one number for each row and column."""
+
+    rule: ClassVar[Rule] = RULES["adafactor"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-2, beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3), d: float = 1.0, weight_decay: float = 0.0, *,
+        foreach: bool | None = None, maximize: bool = False, capturable: bool = False, differentiable: bool = False,
+        fused: bool | None = None, decoupled_weight_decay: bool = True, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class Lion(Generic[Params, Rate]):
+    """Moves every weight by the learning rate, against the sign of a blend of momentum and gradient."""
+
+    rule: ClassVar[Rule] = RULES["lion"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-4, betas: Betas = (0.9, 0.99), weight_decay: float = 0.0, *,
+        foreach: bool | None = None, maximize: bool = False, capturable: bool = False, differentiable: bool = False,
+        fused: bool | None = None, decoupled_weight_decay: bool = True, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class Ftrl(Generic[Params, Rate]):
+    """Solves for each weight from sums over the whole run. An L1 penalty makes weights exactly zero."""
+
+    rule: ClassVar[Rule] = RULES["ftrl"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 1e-3, learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1, l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0, l2_shrinkage_regularization_strength: float = 0.0, beta: float = 0.0,
+        weight_decay: float = 0, *, foreach: bool | None = None, maximize: bool = False, capturable: bool = False,
+        differentiable: bool = False, fused: bool | None = None, decoupled_weight_decay: bool = True,
+        **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+class ScheduleFreeAdamW(Generic[Params, Rate]):
+    """AdamW with a running mean of the weights in place of a schedule. Evaluate with that mean."""
+
+    rule: ClassVar[Rule] = RULES["schedulefreeadamw"]
+
+    @_configures
+    def __init__(
+        self, params: Params, lr: float | Rate = 2.5e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0, warmup_steps: int = 0, r: float = 0.0, weight_lr_power: float = 2.0,
+        foreach: bool | None = None, *, maximize: bool = False, capturable: bool = False, differentiable: bool = False,
+        fused: bool | None = None, decoupled_weight_decay: bool = True, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
 class ClassMaker(Generic[Base]):
     """A front end's `from_rule`, which gives the optimizer class for any rule: `from_rule(LION)(params, lr=1e-4)`."""
 

@@ -10,14 +10,29 @@ from keras_front.models import BACKEND, fit, model_with, only_on
 from numpy.testing import assert_allclose, assert_array_equal
 from own_rules import LION
 from random_rules import EDGE_GRADS, EDGE_WEIGHTS, random_rule
-from recurrences import EXISTS, Recurrence, rough_gradients
+from recurrences import EXISTS, Recurrence, rough_gradients, with_eps
 from reducing import CASES, expected_run
 
 import steprule.keras as ours
 from steprule import RULES, Rule
 
-NAMES = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "Nadam", "Lamb")
+NAMES = (
+    "SGD",
+    "Adagrad",
+    "RMSprop",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Nadam",
+    "Lamb",
+    "Adadelta",
+    "Adafactor",
+    "Lion",
+    "Ftrl",
+    "ScheduleFreeAdamW",
+)
 START, GRADS = np.linspace(-1, 1, 24, dtype=np.float32), rough_gradients(200, 24).astype(np.float32)
+PENALTIES = {f"{kind}_regularization_strength": 0.01 for kind in ("l1", "l2", "l2_shrinkage")}
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
@@ -51,13 +66,55 @@ def train(optimizer, grads=GRADS, start=START, dtype="float32"):
         ),
         ("RMSprop", {"rho": 0.8, "momentum": 0.5, "centered": True, "epsilon": 1e-4}),
         ("Lamb", {"learning_rate": 0.01, "weight_decay": 0.5}),
+        ("Ftrl", {"learning_rate": 0.1, "weight_decay": 0.1, "beta": 0.5, "learning_rate_power": -0.4, **PENALTIES}),
+        ("ScheduleFreeAdamW", {"warmup_steps": 20, "weight_decay": 0.5}),
         ("Adam", {"beta_2": 0.9, "amsgrad": True, "weight_decay": 0.1}),
     ],
 )
 def test_matches_keras_over_200_steps(name, arguments):
     actual, expected = (getattr(module, name)(**arguments) for module in (ours, keras.optimizers))
     assert_allclose(train(actual), train(expected), atol=1e-5)
-    assert [variable.shape for variable in actual.variables] == [variable.shape for variable in expected.variables]
+    if name != "Adafactor":
+        assert [variable.shape for variable in actual.variables] == [variable.shape for variable in expected.variables]
+
+
+def test_adafactor_matches_keras_on_a_stack_of_matrices():
+    arguments = {"learning_rate": 0.1, "weight_decay": 0.1, "clip_threshold": 0.9, "epsilon_1": 1e-6}
+    grads, start = GRADS.reshape(-1, 2, 3, 4), START.reshape(2, 3, 4)
+    actual, expected = (train(module.Adafactor(**arguments), grads, start) for module in (ours, keras.optimizers))
+    assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Adadelta", "Adafactor", "Ftrl", "ScheduleFreeAdamW"])
+def test_a_stock_weights_file_resumes(name, tmp_path):
+    source, target = (model_with(getattr(module, name)(0.05)) for module in (keras.optimizers, ours))
+    fit(source)
+    source.save_weights(tmp_path / "stock.weights.h5")
+    target.optimizer.build(target.trainable_variables)
+    target.load_weights(tmp_path / "stock.weights.h5")
+    assert_allclose(fit(target), fit(source), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Rprop", "ASGD"])
+def test_a_saved_model_resumes_bit_for_bit(name, tmp_path):
+    model = model_with(getattr(ours, name)(0.05), "bfloat16")
+    fit(model)
+    model.save(tmp_path / "model.keras")
+    assert_array_equal(fit(keras.saving.load_model(tmp_path / "model.keras")), fit(model))
+
+
+def test_schedule_free_gives_its_average():
+    optimizer, variable = ours.ScheduleFreeAdamW(2**-7), keras.Variable(START.copy())
+    reference = Recurrence("ScheduleFreeAdamW", START, "keras", lr=2**-7)
+    for grad in GRADS[:5]:
+        optimizer.apply([keras.ops.convert_to_tensor(grad)], [variable])
+        reference.step(grad)
+    assert_allclose(optimizer.averaged_values()[0], reference.x, atol=1e-6)
+
+
+def test_a_users_lion_and_the_built_in_one_are_stored_apart():
+    for cls in (ours.from_rule(LION), ours.Lion):
+        assert type(keras.optimizers.deserialize(keras.optimizers.serialize(cls(0.1)))) is cls
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -75,7 +132,7 @@ PAIRS = [(name, convention) for name in EXISTS for convention in EXISTS[name] if
 
 @pytest.mark.parametrize(("name", "convention"), PAIRS[:: 2 if BACKEND == "torch" else 7])
 def test_each_convention_matches_its_recurrence(name, convention):
-    settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5, "eps": 1e-4}}.get(name, {"eps": 1e-4})
+    settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5, "eps": 1e-4}}.get(name, with_eps(name))
     settings = {**settings, "lr": 2**-7, "weight_decay": 0.1}
     reference = Recurrence(name, START, convention, **settings)
     for grad in GRADS:

@@ -149,7 +149,7 @@ def test_a_subclass_with_state_and_settings_of_its_own_resumes(tmp_path):
     assert resumed.optimizer.distance.numpy() == 0.5 * 4 * 12
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "Adadelta", "Adafactor", "Lion", "Ftrl", "ScheduleFreeAdamW"])
 def test_each_class_is_kerass_own_but_inherits_no_step_from_it(name):
     optimizer, theirs = getattr(ours, name)(), getattr(stock, name)
     assert isinstance(optimizer, theirs)

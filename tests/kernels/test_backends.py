@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from recurrences import Recurrence, falling_rate
+from recurrences import Recurrence, falling_rate, with_eps
 from support import (
     NAMES,
     VARIANTS,
@@ -37,7 +37,7 @@ LAMBS = [
 
 
 def compare(name, settings, weights, steps, state_dtype=None):
-    settings = {**settings, **({} if name == "SGD" else {"eps": 1e-4})}
+    settings = {**with_eps(name), **settings}
     starts = [as_float64(weight) for weight in weights]
     references = [Recurrence(name, start, **settings) for start in starts]
     optimizer = getattr(optim, name)(weights, lr=0.01, state_dtype=state_dtype, **settings)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from recurrences import ALL, EXISTS, Recurrence, falling_rate, rough_gradients
+from recurrences import ALL, EXISTS, Recurrence, falling_rate, rough_gradients, with_eps
 from support import NAMES, label
 
 import steprule
@@ -12,10 +12,12 @@ OPTIONS = {
     "SGD": [{}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}],
     "RMSprop": [{}, {"momentum": 0.9, "centered": True}],
     "Adam": [{}, {"amsgrad": True, "betas": (0.9, 0.95)}],
+    "Ftrl": [{}, {"learning_rate_power": -0.3, "l1_regularization_strength": 0.01, "l2_regularization_strength": 2}],
+    "ScheduleFreeAdamW": [{}, {"warmup_steps": 20, "betas": (0.8, 0.9)}],
 }
 CASES = [
     (name, convention, options)
-    for name in NAMES
+    for name in EXISTS
     for convention in EXISTS[name]
     for options in OPTIONS.get(name, [{}])
     if not (convention == "tf1" and "amsgrad" in options)
@@ -24,7 +26,7 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "convention", "options"), CASES, ids=label)
 def test_matches_the_recurrence_under_a_falling_rate_and_a_visible_epsilon(name, convention, options):
-    settings = {**options, "weight_decay": 0.01, "convention": convention, **({} if name == "SGD" else {"eps": 1e-4})}
+    settings = {**options, "weight_decay": 0.01, "convention": convention, **with_eps(name)}
     weights = np.linspace(-1, 1, 37)
     reference = Recurrence(name, weights, **settings)
     optimizer = getattr(steprule.numpy, name)([weights], lr=falling_rate, **settings)

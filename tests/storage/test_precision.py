@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from recurrences import Recurrence
+from recurrences import Recurrence, with_eps
 from support import NAMES, as_float64, assert_identical, drift, randn, run, stateful
 
 import steprule.torch as optim
@@ -102,7 +102,7 @@ def test_weight_and_gradient_of_different_dtypes(backend, dtype, grad_dtype):
 @pytest.mark.parametrize("scale", [1e-8, 1e4])
 @pytest.mark.parametrize("name", NAMES)
 def test_compact_state_at_any_scale(name, scale, state_dtype):
-    settings = {"momentum": 0.9, "lr": 1e-3 / scale} if name == "SGD" else {"lr": 1e-2, "eps": 1e-10}
+    settings = {"momentum": 0.9, "lr": 1e-3 / scale} if name == "SGD" else {"lr": 1e-2, **with_eps(name, 1e-10)}
     assert drift(*follow(name, randn(8, 128), drifting(100, scale), state_dtype, **settings)) < 0.03
 
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
-from support import NAMES
+from recurrences import EXISTS as NAMES
 
 import steprule
 import steprule.torch as optim

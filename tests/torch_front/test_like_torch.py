@@ -14,7 +14,20 @@ import steprule
 import steprule.torch as optim
 from steprule.torch import dispatch
 
-SHARED = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam")
+SHARED = (
+    "SGD",
+    "Adagrad",
+    "RMSprop",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "Adadelta",
+    "ASGD",
+    "Rprop",
+    "Adafactor",
+)
 
 
 def pair(name, dtype=torch.float64, **settings):
@@ -45,7 +58,7 @@ def test_200_steps(float64_counters, name, settings, dtype, tolerance):
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", SHARED)
+@pytest.mark.parametrize("name", [*SHARED, "SparseAdam"])
 def test_signature_and_defaults(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (optim, torch.optim))
 
@@ -66,7 +79,15 @@ def test_signature_and_defaults(name):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *((name, {key: -1.0}) for name in SHARED for key in ("lr", "weight_decay")),
+        *((name, {key: -1.0}) for name in SHARED for key in ("lr", "weight_decay") if name != "Rprop"),
+        ("Adadelta", {"rho": 1.5}),
+        ("Rprop", {"etas": (1.2, 0.5)}),
+        ("SparseAdam", {"lr": 0.0}),
+        ("SparseAdam", {"eps": 0.0}),
+        ("Adafactor", {"beta2_decay": 0.5}),
+        ("Adafactor", {"eps": (-1.0, 0.1)}),
+        ("Adafactor", {"eps": (None, -1.0)}),
+        ("Adafactor", {"d": 0.5}),
         ("Adam", {"lr": float("nan")}),
         ("Adam", {"lr": torch.ones(2)}),
         ("Adam", {"eps": -1.0}),

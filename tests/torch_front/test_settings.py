@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
+from recurrences import EXISTS
 from support import NAMES, assert_identical, parameters, randn, run, stateful
 
 import steprule.torch as optim
@@ -20,6 +21,8 @@ def safely_reloaded(value):
 @pytest.mark.parametrize("options", [{}, {"convention": "keras", "state_dtype": "bfloat16", "accumulate": 2}], ids=str)
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "NAdamax"])
 def test_an_optimizer_is_rebuilt_from_its_defaults(name, options):
+    if "keras" not in EXISTS[name]:
+        options = {**options, "convention": "torch"}
     first = getattr(optim, name)([randn(3)], lr=0.25, **options, **stateful(name))
     second = type(first)([randn(3)], **first.defaults)
     assert second.defaults == first.defaults

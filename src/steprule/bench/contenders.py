@@ -27,6 +27,15 @@ _OTHER_PEERS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("pytorch_optimizer", "pytorch_optimizer", "Lamb", {"weight_decay": 0.01, "foreach": False}),
         ("pytorch_optimizer foreach", "pytorch_optimizer", "Lamb", {"weight_decay": 0.01, "foreach": True}),
     ],
+    "Lion": [
+        ("lion_pytorch", "lion_pytorch", "Lion", {}),
+        ("pytorch_optimizer", "pytorch_optimizer", "Lion", {"foreach": False}),
+        ("pytorch_optimizer foreach", "pytorch_optimizer", "Lion", {"foreach": True}),
+    ],
+    "ScheduleFreeAdamW": [
+        ("schedulefree", "schedulefree", "AdamWScheduleFree", {"foreach": False}),
+        ("schedulefree foreach", "schedulefree", "AdamWScheduleFree", {"foreach": True}),
+    ],
 }
 
 
@@ -39,7 +48,8 @@ def parameters(shapes: Shapes, device: str = "cpu", dtype: torch.dtype = torch.f
 
 
 def has_peer(name: str) -> bool:
-    return len(builders(name)) > 1
+    """SparseAdam needs sparse gradients, which only the storage suite has."""
+    return name != "SparseAdam" and len(builders(name)) > 1
 
 
 def builders(name: str, without: Iterable[str] = (), **settings: Any) -> dict[str, Builder]:
@@ -53,8 +63,15 @@ def builders(name: str, without: Iterable[str] = (), **settings: Any) -> dict[st
                 found[mode] = partial(theirs, **settings, **{key: flags[key] for key in flags.keys() & arguments})
     for label, module, class_name, own in _OTHER_PEERS.get(name, ()):
         if find_spec(module.partition(".")[0]):
-            found[label] = partial(getattr(import_module(module), class_name), **settings, **own)
+            found[label] = partial(_ready_to_step, getattr(import_module(module), class_name), **settings, **own)
     return {label: builder for label, builder in found.items() if label not in without}
+
+
+def _ready_to_step(cls: Callable[..., Any], params: Any, **settings: Any) -> Any:
+    optimizer = cls(params, **settings)
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
 
 
 def arrays_of(optimizer: Any) -> list[list[torch.Tensor]]:

@@ -94,6 +94,7 @@ class Corner:
     # torch's fused mode refuses some corners, and is wrong in others.
     without: tuple[str, ...] = ()
     only: str | None = None
+    refused_by: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
 
 
@@ -114,7 +115,9 @@ _CORNERS = {
     "every other element": Corner([(256, 1024)] * 8, _changed(lambda weight: weight[:, ::2]), without=("fused",)),
     "four columns of a matrix": Corner([(4096, 64)] * 8, _changed(lambda weight: weight[:, :4]), without=("fused",)),
     "float64": Corner(_MOBILE, _changed(torch.Tensor.double)),
-    "complex": Corner(_MLP, _changed(lambda weight: weight.to(torch.complex64)), without=("fused",)),
+    "complex": Corner(
+        _MLP, _changed(lambda weight: weight.to(torch.complex64)), without=("fused",), refused_by=("Adafactor",)
+    ),
     "AMSGrad": Corner(_MOBILE, only="Adam", settings={"amsgrad": True}),
     "centered, momentum": Corner(_MOBILE, only="RMSprop", settings={"centered": True, "momentum": 0.9}),
     "no momentum": Corner(_MOBILE, only="SGD", settings={"momentum": 0}),
@@ -132,6 +135,8 @@ _CORNERS = {
 def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float) -> Iterator[Cell]:
     for title, corner in _CORNERS.items():
         for name in [corner.only] if corner.only else optimizers:
+            if name in corner.refused_by:
+                continue
             without = corner.without if name == "SGD" or "missing" not in title else ()
             makers = builders(name, without, **corner.settings)
             built = {mode: make(corner.arrange(parameters(corner.shapes))) for mode, make in makers.items()}

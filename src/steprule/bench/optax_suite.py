@@ -17,7 +17,13 @@ import steprule.optax
 
 
 def has_peer(name: str) -> bool:
-    return hasattr(optax, name.lower())
+    return _constructor(optax, name) is not None
+
+
+def _constructor(module: Any, name: str) -> Any:
+    if name == "ScheduleFreeAdamW":
+        return (optax.contrib if module is optax else module).schedule_free_adamw
+    return getattr(module, name.lower(), None)
 
 
 def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float) -> Iterator[Cell]:
@@ -25,7 +31,7 @@ def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float) -> I
         for name in optimizers:
             settings = {"momentum": 0.9} if name == "SGD" else {}
             contenders = {
-                label: jitted(getattr(module, name.lower())(1e-3, **settings), SHAPES[shape_set])
+                label: jitted(_constructor(module, name)(1e-3, **settings), SHAPES[shape_set])
                 for label, module in ((OURS, steprule.optax), ("optax", optax))
             }
             yield jitted_cell(name, shape_set, contenders, seconds)

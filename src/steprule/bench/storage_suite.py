@@ -52,7 +52,7 @@ def _clipping(optimizer: Any) -> Call:
 def _lazy_rows(seconds: float, device: str) -> Cell:
     tables = {mode: torch.nn.Embedding(10**6, 64, sparse=True, device=device) for mode in (OURS, "SparseAdam")}
     steps = {
-        OURS: steprule.torch.Adam(tables[OURS].parameters(), lazy=True).step,
+        OURS: steprule.torch.SparseAdam(tables[OURS].parameters()).step,
         "SparseAdam": torch.optim.SparseAdam(tables["SparseAdam"].parameters()).step,
     }
 

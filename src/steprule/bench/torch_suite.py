@@ -28,6 +28,9 @@ def cells(
 
 def _touching(optimizer: Any) -> Call:
     arrays = [[tensor.detach().numpy() for tensor in row] for row in arrays_of(optimizer)]
+    if optimizer.rule.name == "Adafactor":
+        # Its state is far smaller than the weights, and the loop takes only arrays of their size.
+        arrays = [row[:2] for row in arrays]
     return touching(arrays, reads_first=optimizer.rule.name == "Lamb")
 
 

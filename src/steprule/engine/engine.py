@@ -10,7 +10,7 @@ from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
 from steprule.engine.inputs import Group, Place, StepInputs
 from steprule.engine.interrupts import uninterrupted
-from steprule.engine.options import PENDING
+from steprule.engine.options import PENDING, SHOWS_AVERAGE
 from steprule.engine.planning.plan import Plan
 from steprule.engine.planning.planner import Planner
 from steprule.engine.planning.routing import Programs
@@ -42,6 +42,11 @@ class Engine:
         """Gives whether the weights were updated. With `flush`, an open window is applied without new gradients."""
         if not inputs.groups:
             return False
+        if inputs.groups[0].get(SHOWS_AVERAGE):
+            raise RuntimeError(
+                "the parameters hold their average, which must not be stepped: "
+                "call the optimizer's train(), or leave averaged_weights()"
+            )
         with self._lock:
             if inputs.groups[0] is not self._first_group:
                 self.follow_first_group(inputs.groups)

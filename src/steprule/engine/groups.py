@@ -120,7 +120,7 @@ class GroupTable:
 
     def _leave_variant_alone(self, at: int, changes: Mapping[str, tuple[object, object]]) -> bool:
         """Zero may switch a buffer off, `eps` decides on subnormals, and any number may make compact state delicate."""
-        if "eps" in changes or self.settings[at]["state_dtype"]:
+        if "eps" in changes or self._rule.optional_parts or self.settings[at]["state_dtype"]:
             return False
         numbers = self._rule.numbers
         return all(name in numbers and not is_off(old) and not is_off(new) for name, (old, new) in changes.items())
@@ -141,7 +141,7 @@ class GroupTable:
     def _check_and_write(self, at: int, name: str, value: object) -> None:
         parts = value if isinstance(value, tuple | list) else (value,)
         if not any(map(self._is_on_device, parts)):
-            check_setting(name, value, self._rule.range_of(name), self._rule.numbers[name])
+            self._rule.check_number(name, value)
         self._write(at, name, value)
 
     def _write(self, at: int, name: str, value: Any) -> None:

@@ -14,6 +14,8 @@ from steprule.rules.settings import POSITIVE, check_setting
 FORMAT_VERSION = 1
 # The number of batches in the open window. It lives in the first group, so that every kind of checkpoint carries it.
 PENDING = "accumulated_batches"
+# In each group: whether its parameters hold their average just now, and so must not be stepped.
+SHOWS_AVERAGE = "shows_average"
 OPTIONS: dict[str, Any] = {"state_dtype": None, "lazy": False, "max_grad_norm": None, "accumulate": 1}
 # These act on all groups at once.
 SHARED_OPTIONS = ("max_grad_norm", "accumulate")
@@ -23,6 +25,8 @@ def complete(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     """A group's settings: those given, and the convention's defaults for the rest."""
     settings = {**rule.defaults(given["convention"]), **OPTIONS, "format_version": FORMAT_VERSION, **given}
     settings = plain_settings(rule, settings)
+    if rule.average:
+        settings.setdefault(SHOWS_AVERAGE, False)
     # As in torch, a group or a schedule may take the rate below zero.
     resolve(rule, settings["convention"], settings, either_sign=["lr"])
     check_options(settings)
@@ -63,7 +67,7 @@ def _plain(value: Any, arrays_too: bool) -> Any:
 
 def constructor_defaults(rule: Rule, given: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """`flags` are the front end's own arguments, with their defaults."""
-    own = {*OPTIONS, *flags, "format_version"}
+    own = {*OPTIONS, *flags, "format_version", SHOWS_AVERAGE}
     arguments = {name: value for name, value in plain_settings(rule, given).items() if name not in own}
     resolve(rule, given["convention"], arguments, as_arguments=True)
     return complete(rule, {**flags, **given})
@@ -81,6 +85,8 @@ def new_group(
     if others:
         check_shared_options(others[0], settings)
         settings.pop(PENDING, None)
+        if SHOWS_AVERAGE in others[0]:
+            settings[SHOWS_AVERAGE] = others[0][SHOWS_AVERAGE]
     elif settings["accumulate"] > 1:
         # A distributed checkpoint loads only the keys that are already there.
         settings.setdefault(PENDING, 0)

@@ -55,7 +55,10 @@ optimizer.step([2 * weights])""",
 OPTAX = FrontEnd(
     "steprule.optax",
     "optax",
-    {"lr": "The learning rate: a number or an optax schedule."},
+    {
+        "lr": "The learning rate: a number or an optax schedule.",
+        "state_dtype": "The dtype in which z is stored. With 16 bits, its small updates are lost.",
+    },
     """\
 import jax.numpy as jnp
 import optax

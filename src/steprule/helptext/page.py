@@ -41,7 +41,7 @@ def describe(
     keywords: what it takes beyond its signature.
     settings: where it departs from the rule's defaults.
     """
-    convention = front_end.convention if front_end.convention in rule.conventions else next(iter(rule.conventions))
+    convention = (settings or {}).get("convention", rule.convention_for(front_end.convention))
     defaults = rule.settings(convention, settings or {})
     parameters = inspect.signature(constructor).parameters.values()
     named = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
@@ -52,7 +52,8 @@ def describe(
     switchable = [_setting(name, rule)[0] for name in arguments if name in named or name not in rule.form]
 
     optimizer = f"{front_end.module}.{constructor.__name__}" if summary else f"{front_end.module}.from_rule(rule)"
-    extra = "" if convention == front_end.convention else f", convention={convention!r}"
+    is_implied = summary or convention == front_end.convention
+    extra = "" if is_implied else f", convention={convention!r}"
     example = front_end.example.format(optimizer=optimizer, keywords=extra)
     entries = [_entry(name, front_end, rule, shown_defaults | defaults) for name in arguments]
     return "\n\n".join(

@@ -19,9 +19,49 @@ with needs_extra("keras"):
         ) from error
 
 from steprule.keras import classes
-from steprule.keras.classes import SGD, Adagrad, Adam, Adamax, AdamW, Lamb, Nadam, Nadamax, RMSprop
+from steprule.keras.classes import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Ftrl,
+    Lamb,
+    Lion,
+    Nadam,
+    Nadamax,
+    RAdam,
+    RMSprop,
+    Rprop,
+    ScheduleFreeAdamW,
+    SparseAdam,
+)
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Lamb", "Nadam", "Nadamax", "RMSprop", "from_rule", "schedules"]
+__all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Ftrl",
+    "Lamb",
+    "Lion",
+    "Nadam",
+    "Nadamax",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "ScheduleFreeAdamW",
+    "SparseAdam",
+    "from_rule",
+    "schedules",
+]
 
 # So that `from steprule.keras.schedules import CosineDecay` works too.
 sys.modules[f"{__name__}.schedules"] = schedules

@@ -1,4 +1,4 @@
-"""The optimizers, under Keras's names. The defaults shown are those of the Keras convention."""
+"""The optimizers, under Keras's names. The defaults shown are Keras's, or torch's where Keras lacks the optimizer."""
 
 import functools
 import inspect
@@ -9,6 +9,8 @@ import keras
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from steprule.constructors import Convention, Init
+from steprule.keras.adafactor import StockAdafactor
+from steprule.keras.averaging import Averaged
 from steprule.rules import RULES, Rule
 
 if TYPE_CHECKING or keras.config.backend() == "torch":
@@ -173,6 +175,127 @@ class Lamb(_TwoMoments, keras.optimizers.Lamb):
     """Adam's direction, scaled for each tensor so that the step is a fixed share of the weight's norm."""
 
     rule = RULES["lamb"]
+
+
+@_register
+class RAdam(BackendOptimizer):
+    """Momentum alone for the first few steps, and then Adam with a warm-up of its own."""
+
+    rule = RULES["radam"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-8,
+        weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Adadelta(BackendOptimizer, keras.optimizers.Adadelta):
+    """Scales the gradient by the size of recent steps over the size of recent gradients."""
+
+    rule = RULES["adadelta"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, rho: float = 0.95, epsilon: float = 1e-7, weight_decay: float | None = None,
+        *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class ASGD(Averaged, BackendOptimizer):
+    """Gradient descent at a falling rate, which also keeps a running mean of the weights."""
+
+    rule = RULES["asgd"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.01, lambd: float = 1e-4, alpha: float = 0.75, t0: float = 1e6,
+        weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Rprop(BackendOptimizer):
+    """Follows the gradient's sign, with a step size for each weight. It suits full batches."""
+
+    rule = RULES["rprop"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.01, etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50), weight_decay: float | None = None, *shared: Any,
+        **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class SparseAdam(BackendOptimizer):
+    """Adam as torch's SparseAdam computes it. Gradients are dense here, so every row is stepped."""
+
+    rule = RULES["sparseadam"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-8,
+        weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Adafactor(StockAdafactor, BackendOptimizer, keras.optimizers.Adafactor):
+    """Keeps a matrix's second moment as one number for each row and column."""
+
+    rule = RULES["adafactor"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, beta_2_decay: float = -0.8, epsilon_1: float = 1e-30,
+        epsilon_2: float = 1e-3, clip_threshold: float = 1.0, relative_step: bool = True,
+        weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Lion(BackendOptimizer, keras.optimizers.Lion):
+    """Moves every weight by the learning rate, against the sign of a blend of momentum and gradient."""
+
+    rule = RULES["lion"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.99, weight_decay: float | None = None,
+        *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Ftrl(BackendOptimizer, keras.optimizers.Ftrl):
+    """Solves for each weight from sums over the whole run. An L1 penalty makes weights exactly zero."""
+
+    rule = RULES["ftrl"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, learning_rate_power: float = -0.5, initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0, l2_regularization_strength: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0, beta: float = 0.0, weight_decay: float | None = None,
+        *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class ScheduleFreeAdamW(Averaged, BackendOptimizer, keras.optimizers.ScheduleFreeAdamW):
+    """AdamW with a running mean of the weights in place of a schedule. Evaluate with that mean."""
+
+    rule = RULES["schedulefreeadamw"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.0025, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-8,
+        warmup_steps: int = 0, weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
 
 
 class _Custom(BackendOptimizer):

@@ -6,9 +6,13 @@ from typing import Any
 import keras
 
 from steprule.backends.arrays.functional import shared_slots
-from steprule.rules import Rule, Slot, Variant
+from steprule.rules import RULES, Rule, Slot, Variant
 
 _KERAS_NAMES = {"lr": ("learning_rate",), "eps": ("epsilon",), "alpha": ("rho",), "betas": ("beta_1", "beta_2")}
+_NAMES_IN_RULE: dict[Rule, dict[str, tuple[str, ...]]] = {
+    RULES["asgd"]: {"alpha": ("alpha",)},
+    RULES["adafactor"]: {"beta2_decay": ("beta_2_decay",), "eps": ("epsilon_1", "epsilon_2"), "d": ("clip_threshold",)},
+}
 _MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
 # For each stock optimizer, the attribute that holds each slot: one variable, or a list with one for each weight.
 _STOCK_ATTRIBUTES: dict[type, dict[str, str]] = {
@@ -21,6 +25,11 @@ _STOCK_ATTRIBUTES: dict[type, dict[str, str]] = {
     keras.optimizers.Adamax: {"exp_avg": "_m", "exp_inf": "_u"},
     keras.optimizers.Lamb: _MOMENTS,
     keras.optimizers.Nadam: {**_MOMENTS, "mu_product": "_u_product"},
+    keras.optimizers.Adadelta: {"square_avg": "_accumulated_grads", "acc_delta": "_accumulated_delta_vars"},
+    keras.optimizers.Adafactor: {"row_var": "_r", "col_var": "_c", "variance": "_v"},
+    keras.optimizers.Lion: {"exp_avg": "_momentums"},
+    keras.optimizers.Ftrl: {"accumulator": "_accumulators", "linear": "_linears"},
+    keras.optimizers.ScheduleFreeAdamW: {"z": "_momentums", "exp_avg_sq": "_velocities"},
 }  # fmt: skip
 
 
@@ -46,8 +55,9 @@ def snapshot(value: Any) -> Any:
 
 def spellings(rule: Rule) -> dict[str, tuple[str, ...]]:
     """For each setting, its name in Keras, or the name of each of its numbers."""
+    names = _KERAS_NAMES | _NAMES_IN_RULE.get(rule, {})
     return {
-        name: _KERAS_NAMES[name] if len(_KERAS_NAMES.get(name, ())) == (rule.numbers.get(name) or 1) else (name,)
+        name: names[name] if len(names.get(name, ())) == (rule.numbers.get(name) or 1) else (name,)
         for name in (*rule.numbers, *rule.switches)
     }
 

@@ -32,7 +32,7 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):
             raise ValueError(f"the optimizer was saved in format version {version}: upgrade steprule to load it")
         for word in arguments.pop("variable_settings", ()):
             arguments[word] = keras.Variable(arguments[word], dtype="float32", trainable=False, name=word)
-        convention = arguments.pop("convention", "keras")
+        convention = arguments.pop("convention", self.rule.convention_for("keras"))
         given = take_settings(self.rule, convention, arguments)
         refuse_rounded(self.rule, given, KEEP_WIDE)
         given = {name: plain_setting(value) for name, value in given.items()}

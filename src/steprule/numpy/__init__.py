@@ -1,14 +1,37 @@
 """The optimizers for NumPy arrays, under steprule.torch's names and arguments: `opt.step(grads)` updates in place."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
 
 from steprule import constructors, helptext
+from steprule.engine.averaging import Averaging, Modes
 from steprule.numpy.optimizer import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Lamb", "NAdam", "NAdamax", "Optimizer", "RMSprop", "from_rule"]
+__all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Ftrl",
+    "Lamb",
+    "Lion",
+    "NAdam",
+    "NAdamax",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "ScheduleFreeAdamW",
+    "SparseAdam",
+    "from_rule",
+]
 
 Params: TypeAlias = Iterable[np.ndarray] | Mapping[str, np.ndarray] | Iterable[dict[str, Any]]
 Rate: TypeAlias = SupportsFloat | Callable[[int], SupportsFloat]
@@ -50,10 +73,54 @@ class Lamb(constructors.Lamb[Params, Rate], Optimizer):
     pass
 
 
+class _Averaging(Averaging, Optimizer):
+    def _editing_weights(self) -> AbstractContextManager[object]:
+        self._follow_order()
+        return np.errstate(all="ignore")
+
+
+class RAdam(constructors.RAdam[Params, Rate], Optimizer):
+    pass
+
+
+class Adadelta(constructors.Adadelta[Params, Rate], Optimizer):
+    pass
+
+
+class ASGD(constructors.ASGD[Params, Rate], _Averaging):
+    pass
+
+
+class Rprop(constructors.Rprop[Params, Rate], Optimizer):
+    pass
+
+
+class SparseAdam(constructors.SparseAdam[Params, Rate], Optimizer):
+    pass
+
+
+class Adafactor(constructors.Adafactor[Params, Rate], Optimizer):
+    pass
+
+
+class Lion(constructors.Lion[Params, Rate], Optimizer):
+    pass
+
+
+class Ftrl(constructors.Ftrl[Params, Rate], Optimizer):
+    pass
+
+
+class ScheduleFreeAdamW(constructors.ScheduleFreeAdamW[Params, Rate], Modes, _Averaging):
+    pass
+
+
 class _Custom(constructors.Custom[Params, Rate], Optimizer):
     pass
 
 
-from_rule = constructors.ClassMaker(
-    helptext.NUMPY, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb]
-)
+_BUILT_IN = [
+    SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb, RAdam, Adadelta, ASGD, Rprop, SparseAdam,
+    Adafactor, Lion, Ftrl, ScheduleFreeAdamW,
+]  # fmt: skip
+from_rule = constructors.ClassMaker(helptext.NUMPY, _Custom, _BUILT_IN)

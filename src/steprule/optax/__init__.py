@@ -9,37 +9,56 @@ from steprule.rules import Rule
 with needs_extra("jax"):
     from steprule.optax import aliases
     from steprule.optax.aliases import (
+        adadelta,
+        adafactor,
         adagrad,
         adam,
         adamax,
         adamaxw,
         adamw,
         amsgrad,
+        asgd,
+        ftrl,
         lamb,
+        lion,
         nadam,
         nadamax,
         nadamw,
+        radam,
         rmsprop,
+        rprop,
+        schedule_free_adamw,
         sgd,
+        sparse_adam,
     )
-    from steprule.optax.transformation import RuleState, RuleTransformation
+    from steprule.optax.transformation import RuleState, RuleTransformation, averaged_params
 
 __all__ = [
     "RuleState",
     "RuleTransformation",
+    "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
     "adamax",
     "adamaxw",
     "adamw",
     "amsgrad",
+    "asgd",
+    "averaged_params",
     "from_rule",
+    "ftrl",
     "lamb",
+    "lion",
     "nadam",
     "nadamax",
     "nadamw",
+    "radam",
     "rmsprop",
+    "rprop",
+    "schedule_free_adamw",
     "sgd",
+    "sparse_adam",
 ]
 
 
@@ -58,5 +77,5 @@ def _document(alias: Callable[..., RuleTransformation]) -> None:
 
 
 for _name in __all__:
-    if _name.islower() and _name != "from_rule":
+    if _name.islower() and _name not in ("from_rule", "averaged_params"):
         _document(globals()[_name])

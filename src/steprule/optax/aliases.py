@@ -19,8 +19,10 @@ DType = jax.typing.DTypeLike | None
 def from_rule(rule: Rule) -> Callable[..., RuleTransformation]:
     """A constructor that takes any rule's settings by torch's names: `from_rule(LION)(1e-4, betas=(0.9, 0.99))`."""
 
+    usual = rule.convention_for("optax")
+
     def construct(
-        learning_rate: Rate = None, *, convention: Convention = "optax", mask: Any = None, **settings: Any
+        learning_rate: Rate = None, *, convention: str = usual, mask: Any = None, **settings: Any
     ) -> RuleTransformation:
         if learning_rate is not None:
             if settings.get("lr") is not None:
@@ -153,13 +155,116 @@ def lamb(
     )
 
 
+def radam(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, eps_root: Number = None,
+    threshold: Number = None, *, nesterov: bool = False, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Momentum alone for the first few steps, and then Adam with a warm-up of its own."""
+    form = {"eps_root": eps_root, "threshold": threshold, "nesterov": nesterov}
+    return _moments("radam", convention, learning_rate, b1, b2, eps, **form)
+
+
+def adadelta(
+    learning_rate: Rate = None, rho: Number = None, eps: Number = None, weight_decay: Rate = None,
+    weight_decay_mask: Any = None, *, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Scales the gradient by the size of recent steps over the size of recent gradients."""
+    given = {"lr": learning_rate, "rho": rho, "eps": eps, "weight_decay": weight_decay}
+    return transformation(RULES["adadelta"], convention, given, weight_decay_mask)
+
+
+def asgd(
+    learning_rate: Rate = None, lambd: Number = None, alpha: Number = None, t0: Number = None,
+    weight_decay: Rate = None, mask: Any = None, *, convention: Convention = "torch",
+) -> RuleTransformation:  # fmt: skip
+    """Gradient descent at a falling rate, which also keeps a running mean of the weights."""
+    given = {"lr": learning_rate, "lambd": lambd, "alpha": alpha, "t0": t0, "weight_decay": weight_decay}
+    return transformation(RULES["asgd"], convention, given, mask)
+
+
+def rprop(
+    learning_rate: Rate = None, eta_minus: Number = None, eta_plus: Number = None, min_step_size: Number = None,
+    max_step_size: Number = None, *, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Follows the gradient's sign, with a step size for each weight. It suits full batches."""
+    etas = _pair("rprop", convention, "etas", eta_minus, eta_plus)
+    step_sizes = _pair("rprop", convention, "step_sizes", min_step_size, max_step_size)
+    return transformation(RULES["rprop"], convention, {"lr": learning_rate, "etas": etas, "step_sizes": step_sizes})
+
+
+def sparse_adam(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, eps: Number = None, *,
+    convention: Convention = "torch",
+) -> RuleTransformation:  # fmt: skip
+    """Adam as torch's SparseAdam computes it. Gradients are dense here, so every row is stepped."""
+    return _moments("sparseadam", convention, learning_rate, b1, b2, eps)
+
+
+def adafactor(
+    learning_rate: Rate = None, *, beta2_decay: Number = None, epsilon_1: Number = None, epsilon_2: Number = None,
+    d: Number = None, weight_decay: Rate = None, mask: Any = None, convention: Convention = "keras",
+) -> RuleTransformation:  # fmt: skip
+    """Keras's Adafactor, which factors the last two axes. optax's own picks the axes by their sizes."""
+    given = {"lr": learning_rate, "beta2_decay": beta2_decay, "d": d, "weight_decay": weight_decay}
+    eps = _pair("adafactor", convention, "eps", epsilon_1, epsilon_2)
+    return transformation(RULES["adafactor"], convention, {**given, "eps": eps}, mask)
+
+
+def lion(
+    learning_rate: Rate = None, b1: Number = None, b2: Number = None, mu_dtype: DType = None, weight_decay: Rate = None,
+    mask: Any = None, *, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """Moves every weight by the learning rate, against the sign of a blend of momentum and gradient."""
+    return _moments("lion", convention, learning_rate, b1, b2, None, mu_dtype, mask, weight_decay=weight_decay)
+
+
+def ftrl(
+    learning_rate: Rate = None, learning_rate_power: float | None = None, initial_accumulator_value: Number = None,
+    l1_regularization_strength: Number = None, l2_regularization_strength: Number = None,
+    l2_shrinkage_regularization_strength: Number = None, beta: Number = None, weight_decay: Rate = None,
+    mask: Any = None, *, convention: Convention = "keras",
+) -> RuleTransformation:  # fmt: skip
+    """Solves for each weight from sums over the whole run. An L1 penalty makes weights exactly zero."""
+    given = {
+        "lr": learning_rate,
+        "learning_rate_power": learning_rate_power,
+        "initial_accumulator_value": initial_accumulator_value,
+        "l1_regularization_strength": l1_regularization_strength,
+        "l2_regularization_strength": l2_regularization_strength,
+        "l2_shrinkage_regularization_strength": l2_shrinkage_regularization_strength,
+        "beta": beta,
+        "weight_decay": weight_decay,
+    }
+    return transformation(RULES["ftrl"], convention, given, mask)
+
+
+def schedule_free_adamw(
+    learning_rate: Rate = None, warmup_steps: Number = None, b1: Number = None, b2: Number = None, eps: Number = None,
+    weight_decay: Rate = None, weight_lr_power: Number = None, state_dtype: DType = None, *,
+    convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
+    """AdamW with a running mean of the weights in place of a schedule. Evaluate with `averaged_params`."""
+    given = {
+        "lr": learning_rate,
+        "warmup_steps": warmup_steps,
+        "eps": eps,
+        "weight_lr_power": weight_lr_power,
+        "weight_decay": weight_decay,
+    }
+    betas = _pair("schedulefreeadamw", convention, "betas", b1, b2)
+    return transformation(RULES["schedulefreeadamw"], convention, {**given, "betas": betas}, None, {"z": state_dtype})
+
+
+def _pair(rule: str, convention: str, name: str, first: Number, second: Number) -> tuple[Number, Number]:
+    usual = RULES[rule].defaults(convention)[name]
+    return usual[0] if first is None else first, usual[1] if second is None else second
+
+
 def _moments(
     name: str, convention: str, lr: Rate, b1: Number, b2: Number, eps: Number, mu_dtype: DType = None, mask: Any = None,
     **settings: Any,
 ) -> RuleTransformation:  # fmt: skip
-    usual = RULES[name].defaults(convention)["betas"]
-    betas = (usual[0] if b1 is None else b1, usual[1] if b2 is None else b2)
-    given = {"lr": lr, "betas": betas, "eps": eps, **settings}
+    given = {"lr": lr, "betas": _pair(name, convention, "betas", b1, b2), "eps": eps, **settings}
     return transformation(RULES[name], convention, given, mask, {"exp_avg": mu_dtype})
 
 

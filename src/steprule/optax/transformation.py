@@ -68,6 +68,21 @@ def transformation(
     return RuleTransformation(stepper.init, stepper.update)
 
 
+def averaged_params(transformation: RuleTransformation, state: RuleState, params: Any) -> Any:
+    """The parameters to evaluate with, for `schedule_free_adamw` or `asgd`. Training goes on from `params`."""
+    stepper = transformation.stepper
+    average, settings = stepper.rule.average, stepper.settings_at(state.count)
+    if average is None:
+        raise ValueError(f"{stepper.rule.name} keeps no average of the weights")
+
+    def averaged(weight: Any, slot: Any, remainder: Any) -> Any:
+        exact = weight if remainder is None else exact_weight(weight, remainder)
+        return average.of(exact, slot, settings).astype(jnp.result_type(weight))
+
+    remainders = jax.tree.map(lambda _: None, params) if state.remainder is None else state.remainder
+    return jax.tree.map(averaged, params, state.slots[average.key], remainders)
+
+
 def _is_known(number: Any) -> bool:
     parts = number if isinstance(number, tuple) else (number,)
     return not any(callable(part) or isinstance(part, jax.Array) for part in parts)
@@ -107,6 +122,7 @@ class Stepper:
         for name in variant.switched_on:
             slot = self.rule.state[name]
             first = slot.first_value(self.settings)
+            first = first(jnp.zeros((), jnp.int32)) if callable(first) else first
             if name in shared:
                 scalars[slot.key] = jnp.asarray(first, _scalar_dtype())
             else:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from steprule.rules.rule import Rule
-from steprule.rules.settings import ANY, check_setting
+from steprule.rules.settings import ANY
 
 # Rounded to 16 bits, these scale the step by under 1%. A beta of 0.999 becomes 1.
 _COARSE = ("lr", "weight_decay", "lr_decay", "momentum_decay", "initial_accumulator_value", "max_grad_value")
@@ -30,9 +30,9 @@ def resolve(
         raise TypeError(f"{rule.name} got an unexpected keyword argument {min(unknown)!r}")
     if settings["lr"] is None and usual["lr"] is None:
         raise ValueError(f"{rule.name} has no default learning rate in {convention!r}: pass one")
-    for name, length in rule.numbers.items():
+    for name in rule.numbers:
         if name not in unknowable:
-            check_setting(name, settings[name], ANY if name in either_sign else rule.range_of(name), length)
+            rule.check_number(name, settings[name], ANY if name in either_sign else None)
     for name, example in rule.form.items():
         choices = {each[name] for each in rule.conventions.values()}
         if isinstance(example, str) and settings[name] not in choices:

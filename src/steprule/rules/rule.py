@@ -4,15 +4,29 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from steprule.graph.leaves import Setting
-from steprule.rules.settings import ANY, COMMON, COMMON_RANGES, CONVENTIONS, Range, is_off
+from steprule.rules.settings import ANY, COMMON, COMMON_RANGES, CONVENTIONS, Range, check_setting, is_off
 from steprule.rules.slot import Slot, SlotKind
 from steprule.rules.variant import Variant
 
 # Flushing a subnormal mean of squares changes its root by about 1e-18, which a smaller ε would no longer hide.
 _SMALLEST_EPS_FOR_FLUSHING = 1e-15
+
+
+def _no_reach(settings: Mapping[str, Any]) -> float:
+    return 0.0
+
+
+class Average(NamedTuple):
+    """The weights to evaluate with: the slot with this key, plus `reach(settings)` of the way from it to the weight."""
+
+    key: str
+    reach: Callable[[Mapping[str, Any]], Any] = _no_reach
+
+    def of(self, weight: Any, slot: Any, settings: Mapping[str, Any]) -> Any:
+        return slot + self.reach(settings) * (weight - slot)
 
 
 class Rule:
@@ -23,19 +37,25 @@ class Rule:
         A slot that is switched off arrives as None.
     defaults: the settings that users pass. Numbers and tuples of numbers may change at any step.
         Booleans and strings are switches, which `update` may test with `if`.
+        A part of a tuple whose default is None may stay None, and `h.unset` then holds its (name, index).
     switches: settings that are switches although they are numbers or None, such as a count of iterations.
     ranges: the lowest and highest value of each number that has limits.
+    complaints: the message for a number out of range, by a name such as "lr" or "eps[0]", with {} for the value.
     form: settings in which conventions differ, and which users seldom pass.
     conventions: for each convention that has this optimizer, where it departs from `defaults` and `form`.
     usually_zero: numbers whose terms are compiled out while they are zero.
     check: raises ValueError for a combination of constructor settings that makes no sense.
     counts_steps: False if `update` uses `t` only to tell the first step from the rest. The count is then not stored.
     applies_decay: True if `update` applies `h.weight_decay` itself, which is otherwise done for it.
+    average: where to find the averaged weights, if the rule keeps any.
     """
 
     # A stored pickle may lack these.
     ranges: Mapping[str, Range] = MappingProxyType({})
+    complaints: Mapping[str, str] = MappingProxyType({})
     applies_decay = False
+    average: Average | None = None
+    optional_parts: tuple[tuple[str, int], ...] = ()
 
     def __init__(
         self,
@@ -46,15 +66,18 @@ class Rule:
         defaults: Mapping[str, Any] | None = None,
         switches: tuple[str, ...] = (),
         ranges: Mapping[str, Range] | None = None,
+        complaints: Mapping[str, str] | None = None,
         form: Mapping[str, Any] | None = None,
         conventions: Mapping[str, Mapping[str, Any]] | None = None,
         usually_zero: tuple[str, ...] = (),
         check: Callable[[Mapping[str, Any]], None] | None = None,
         counts_steps: bool = True,
         applies_decay: bool = False,
+        average: Average | None = None,
     ) -> None:
         self.name, self.update, self.state, self.ranges = name, update, dict(state or {}), dict(ranges or {})
         self.form, self.usually_zero, self.check = dict(form or {}), usually_zero, check
+        self.complaints, self.average = dict(complaints or {}), average
         self.keeps_step, self.applies_decay = counts_steps and "t" in self.arguments, applies_decay
         self.conventions = {
             convention: {**COMMON, **CONVENTIONS[convention], **(defaults or {}), **self.form, **departures}
@@ -69,6 +92,8 @@ class Rule:
             if not isinstance(value, bool | str) and name not in switches
         }
         self.switches = tuple(name for name in examples if name not in self.numbers)
+        parts = [(name, at) for name, length in self.numbers.items() for at in range(length or 0)]
+        self.optional_parts = tuple((name, at) for name, at in parts if examples[name][at] is None)
         self._check_declarations(examples)
         # A mistake in `update` should show where the rule is defined, not at its first step.
         for variant in self.variant(examples).for_each_ndim():
@@ -91,6 +116,10 @@ class Rule:
         """Every number, with tuples taken apart. `lr` is the first."""
         return tuple(Setting(name, part) for name, length in self.numbers.items() for part in range(length or 1))
 
+    def convention_for(self, host: str) -> str:
+        """The host's own convention, or the rule's first where the host lacks this optimizer."""
+        return host if host in self.conventions else next(iter(self.conventions))
+
     def settings(self, convention: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given`, completed with the convention's defaults and form."""
         if convention not in self.conventions:
@@ -108,6 +137,14 @@ class Rule:
     def range_of(self, name: str) -> Range:
         return self.ranges.get(name) or COMMON_RANGES.get(name, ANY)
 
+    def check_number(self, name: str, value: Any, allowed: Range | None = None) -> None:
+        """Raises ValueError unless it is in the setting's range, or in `allowed` if that is given."""
+        allowed = allowed or self.range_of(name)
+        if self.optional_parts and isinstance(value, tuple | list):
+            unset = {at for at, part in enumerate(value) if part is None and (name, at) in self.optional_parts}
+            value = tuple(max(allowed[0], 0.0) if at in unset else part for at, part in enumerate(value))
+        check_setting(name, value, allowed, self.numbers[name], self.complaints)
+
     def variant(self, settings: Mapping[str, Any], zeros_stay: bool = False) -> Variant:
         """For complete settings. `zeros_stay` promises that no number but `lr` will change from zero."""
         vanishing = [name for name in self.numbers if name != "lr"] if zeros_stay else list(self.usually_zero)
@@ -118,6 +155,8 @@ class Rule:
         fixed |= {name: 0.0 for name in vanishing if is_off(settings[name])}
         if settings["max_grad_value"] is None:
             fixed["max_grad_value"] = None
+        if self.optional_parts:
+            fixed["unset"] = frozenset((name, at) for name, at in self.optional_parts if settings[name][at] is None)
         slots = (name for name, slot in self.state.items() if not (slot.when and is_off(settings[slot.when])))
         eps = settings.get("eps")
         keeps_subnormals = isinstance(eps, int | float) and eps < _SMALLEST_EPS_FOR_FLUSHING

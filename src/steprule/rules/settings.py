@@ -1,7 +1,7 @@
 """The settings that every optimizer has, and the check of a number against its range."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,28 +29,34 @@ ANY: Range = (-math.inf, math.inf)
 NOT_NEGATIVE: Range = (0.0, math.inf)
 POSITIVE: Range = (math.ulp(0.0), math.inf)
 DECAY_RATE: Range = (0.0, math.nextafter(1.0, 0.0))
+SHARE: Range = (0.0, 1.0)
 COMMON_RANGES = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "max_grad_value": POSITIVE}
 _LIMITS = ("max_grad_value", "max_grad_norm")
 
 
-def check_setting(name: str, value: Any, allowed: Range, length: int | None = None) -> None:
+def check_setting(
+    name: str, value: Any, allowed: Range, length: int | None = None, complaints: Mapping[str, str] | None = None
+) -> None:
     """Raises ValueError, in torch.optim's words, unless `value` is in range. A one-element array counts as a number."""
+    complaints = complaints or {}
     if length is None:
         if value is not None or name not in _LIMITS:
-            _check_number(name, value, allowed, 0)
+            _check_number(name, value, allowed, 0, complaints.get(name))
     elif not hasattr(value, "__len__") or len(value) != length:
         raise ValueError(f"Invalid {name} value: {value}. It must hold {length} numbers")
     else:
         for index in range(length):
-            _check_number(name, value[index], allowed, index)
+            _check_number(name, value[index], allowed, index, complaints.get(f"{name}[{index}]"))
 
 
-def _check_number(name: str, value: Any, allowed: Range, index: int) -> None:
+def _check_number(name: str, value: Any, allowed: Range, index: int, complaint: str | None) -> None:
     if math.prod(getattr(value, "shape", ())) != 1:
         raise ValueError(f"Tensor {f'{name}[{index}]' if name == 'betas' else name} must be 1-element")
     low, high = allowed
     is_number = hasattr(value, "__float__")
     if not (is_number and low <= value <= high and (abs(value) < math.inf or name in _LIMITS)):
+        if complaint:
+            raise ValueError(complaint.format(value))
         words = {"lr": "learning rate", "eps": "epsilon value", "betas": f"beta parameter at index {index}"}
         raise ValueError(f"Invalid {words.get(name, f'{name} value')}: {value if is_number else repr(value)}")
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from steprule.graph.shapes import COLUMN, ELEMENT, ROW, TENSOR, Varies
 
-SlotKind = Literal["signed", "square", "magnitude", "copy", "row", "column", "scalar"]
+SlotKind = Literal["signed", "square", "magnitude", "exact", "copy", "row", "column", "scalar"]
 _NOT_BY_ELEMENT = {"row": ROW, "column": COLUMN, "scalar": TENSOR}
 
 
@@ -17,7 +17,8 @@ class Slot:
     key: its name in `opt.state` and in checkpoints.
     kind: with a number for each element, "signed" (any value), "square" (a mean or sum of squares) or "magnitude"
         (never negative), which tells compact formats how to spend their bits. The other kinds are never compacted:
-        "copy" starts as the weight, "row" and "column" have a number for each of those, and "scalar" has one.
+        "exact" is any value that must not be rounded, "copy" starts as the weight, "row" and "column" have a number
+        for each of those, and "scalar" has one.
     initial: the first value, or the name of the setting that holds it.
     when: the name of a setting; the slot exists only while that is true or non-zero.
     relative_to: a "square" or "magnitude" slot that the rule divides this one by. 8-bit state then stores the quotient.

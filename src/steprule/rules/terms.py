@@ -9,6 +9,11 @@ def average(old: Symbol, new: Symbol, decay: Value) -> Symbol:
     return decay * old + (1 - decay) * new
 
 
+def shrinkage(h: Hyperparameters) -> Value:
+    """The share of the weight that decoupled decay takes in this step."""
+    return h.lr * h.weight_decay if h.decoupled_weight_decay else 0
+
+
 def root(v: Symbol, eps_at: str, h: Hyperparameters, correction: Value = 1) -> Symbol:
     """The root of `v / correction`, with ε where the convention puts it."""
     if eps_at == "inside":

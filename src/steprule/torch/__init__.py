@@ -6,22 +6,30 @@ from steprule.extras import needs_extra
 
 with needs_extra("torch"):
     import torch.optim as _optim
-    from torch.optim import (
-        ASGD,
-        LBFGS,
-        Adadelta,
-        Adafactor,
-        Muon,
-        Optimizer,
-        RAdam,
-        Rprop,
-        SparseAdam,
-        lr_scheduler,
-        swa_utils,
-    )
+    from torch.optim import LBFGS, Muon, Optimizer, lr_scheduler, swa_utils
     from torch.optim import _functional as _functional
 
-from steprule.torch.classes import SGD, Adagrad, Adam, Adamax, AdamW, Lamb, NAdam, NAdamax, RMSprop, from_rule
+from steprule.torch.classes import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Ftrl,
+    Lamb,
+    Lion,
+    NAdam,
+    NAdamax,
+    RAdam,
+    RMSprop,
+    Rprop,
+    ScheduleFreeAdamW,
+    SparseAdam,
+    from_rule,
+)
 from steprule.torch.submodules import mirror_submodules
 
 __all__ = [
@@ -34,7 +42,9 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Ftrl",
     "Lamb",
+    "Lion",
     "Muon",
     "NAdam",
     "NAdamax",
@@ -42,6 +52,7 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "Rprop",
+    "ScheduleFreeAdamW",
     "SparseAdam",
     "from_rule",
     "lr_scheduler",

@@ -1,5 +1,6 @@
 """The optimizers, under torch.optim's names."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from steprule import constructors, helptext
+from steprule.engine.averaging import Averaging, Modes
 from steprule.torch.inheritance import DropIn
 
 
@@ -60,10 +62,77 @@ class Lamb(constructors.Lamb[ParamsT, Tensor], DropIn):
     pass
 
 
+class _Averaging(Averaging, DropIn):
+    def _editing_weights(self) -> AbstractContextManager[object]:
+        if self._processes.zero_peers is not None:
+            raise RuntimeError(
+                "averaged weights cannot be shown inside ZeroRedundancyOptimizer, where each rank has only its share "
+                "of the average. Shard with FSDP instead"
+            )
+        return torch.no_grad()
+
+
+class RAdam(constructors.RAdam[ParamsT, Tensor], DropIn, torch.optim.RAdam):
+    pass
+
+
+class Adadelta(constructors.Adadelta[ParamsT, Tensor], DropIn, torch.optim.Adadelta):
+    pass
+
+
+class ASGD(constructors.ASGD[ParamsT, Tensor], _Averaging, torch.optim.ASGD):
+    pass
+
+
+class Rprop(constructors.Rprop[ParamsT, Tensor], DropIn, torch.optim.Rprop):
+    pass
+
+
+class SparseAdam(constructors.SparseAdam[ParamsT, Tensor], DropIn, torch.optim.SparseAdam):
+    def _configure(self, params: Any, given: dict[str, Any]) -> None:
+        super()._configure(params, {"lazy": True, **given})
+        for kind, is_refused, reason in (
+            ("Sparse", lambda param: param.is_sparse, "requires dense parameter tensors"),
+            ("Complex", torch.is_complex, "does not support complex parameters"),
+        ):
+            places = [
+                [at, index]
+                for at, group in enumerate(self.param_groups)
+                for index, param in enumerate(group["params"])
+                if is_refused(param)
+            ]
+            if places:
+                raise ValueError(f"{kind} params at indices {places}: SparseAdam {reason}")
+
+    def _run(self, flush: bool) -> None:
+        grads = (param.grad for group in self.param_groups if group.get("lazy") for param in group["params"])
+        if any(grad is not None and not grad.is_sparse for grad in grads):
+            raise RuntimeError("SparseAdam does not support dense gradients, please consider Adam instead")
+        super()._run(flush)
+
+
+class Adafactor(constructors.Adafactor[ParamsT, Tensor], DropIn, torch.optim.Adafactor):
+    pass
+
+
+class Lion(constructors.Lion[ParamsT, Tensor], DropIn):
+    pass
+
+
+class Ftrl(constructors.Ftrl[ParamsT, Tensor], DropIn):
+    pass
+
+
+class ScheduleFreeAdamW(constructors.ScheduleFreeAdamW[ParamsT, Tensor], Modes, _Averaging):
+    pass
+
+
 class _Custom(constructors.Custom[ParamsT, Tensor], DropIn):
     pass
 
 
-from_rule = constructors.ClassMaker(
-    helptext.TORCH, _Custom, [SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb]
-)
+_BUILT_IN = [
+    SGD, Adagrad, RMSprop, Adam, AdamW, Adamax, NAdam, NAdamax, Lamb, RAdam, Adadelta, ASGD, Rprop, SparseAdam,
+    Adafactor, Lion, Ftrl, ScheduleFreeAdamW,
+]  # fmt: skip
+from_rule = constructors.ClassMaker(helptext.TORCH, _Custom, _BUILT_IN)

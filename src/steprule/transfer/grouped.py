@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import steprule
+from steprule.engine.options import SHOWS_AVERAGE
 from steprule.program import STEP
 from steprule.rules import RULES, Rule
 from steprule.transfer.matching import Convert, Match, matched
@@ -23,6 +24,8 @@ def from_torch(optimizer: Any, *, updates: int | None = None) -> Run:
         rule, saved = optimizer.rule, optimizer.plain_state_dict()
     else:
         rule, saved = _stock_rule(optimizer), optimizer.state_dict()
+        if rule is RULES["sparseadam"]:
+            saved["param_groups"] = [{**group, "lazy": True} for group in saved["param_groups"]]
     warn_of_subclass(optimizer, rule)
     # Each of torch's schedulers leaves this key, but for ReduceLROnPlateau.
     is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
@@ -105,6 +108,8 @@ def _read(
     updates = int(any(saved["state"].values())) if updates is None else updates
     keys = [slot.key for slot in rule.state.values()]
     for live, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        if group.get(SHOWS_AVERAGE):
+            raise ValueError("the parameters hold their average: call the optimizer's train() before you move the run")
         settings, names = portable(rule, group), group.get("param_names")
         for index, (param, position) in enumerate(zip(live["params"], group["params"], strict=True)):
             state = saved["state"].get(position, {})

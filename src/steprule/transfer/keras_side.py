@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import steprule
+from steprule.graph.shapes import shape_of
 from steprule.rules import RULES, Rule
-from steprule.storage.weights import REMAINDER
 from steprule.transfer.matching import Convert, Match, matched, shared
 from steprule.transfer.run import Parameter, Run, portable, warn_of_subclass
 
@@ -34,7 +34,7 @@ def from_keras(optimizer: Any) -> Run:
     held = (
         [{**optimizer.held.scalars, **each} for each in optimizer.held.arrays] if is_ours else _stock_state(optimizer)
     )
-    states = [{key: _copied(variable) for key, variable in each.items() if key != REMAINDER} for each in held]
+    states = [_copied_state(rule, each, tuple(variable.shape)) for each, variable in zip(held, variables, strict=True)]
     undecayed = {**settings, "weight_decay": 0.0}
     parameters = [
         Parameter(
@@ -76,6 +76,12 @@ def _path(variable: Any) -> str:
 
 def _warn_of(feature: str) -> None:
     warnings.warn(f"{feature} belongs to Keras alone, and does not travel with the run", stacklevel=3)
+
+
+def _copied_state(rule: Rule, held: dict[str, Any], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """Keras's own Adafactor has variables that it does not use, and drops the axis that a mean was taken over."""
+    slots = [slot for slot in rule.state.values() if slot.key in held and slot.exists_for(len(shape))]
+    return {slot.key: _copied(held[slot.key]).reshape(shape_of(slot.varies, shape)) for slot in slots}
 
 
 def _copied(variable: Any) -> np.ndarray:

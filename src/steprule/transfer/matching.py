@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from steprule.engine.inputs import naming
-from steprule.graph.shapes import TENSOR, shape_of
+from steprule.graph.shapes import COLUMN, ROW, TENSOR, shape_of
+from steprule.rules import RULES
 from steprule.transfer.run import Parameter, Run
 
 # By order, by equal names, or by the name in the run for each new name.
@@ -91,11 +92,29 @@ def _fitted(run: Run, source: Parameter, name: str, shape: tuple[int, ...], conv
 
     check(converted(np.broadcast_to(np.float32(0), source.shape)), shape)
     state = dict(source.state)
+    if run.rule is RULES["adafactor"] and "row_var" in state:
+        return replace(source, name=name, shape=shape, state=_converted_factors(source, shape, converted))
     for slot in run.rule.state.values():
         if slot.key in state and slot.varies is not TENSOR:
             state[slot.key] = converted(state[slot.key])
             check(state[slot.key], shape_of(slot.varies, shape))
     return replace(source, name=name, shape=shape, state=state)
+
+
+def _converted_factors(
+    source: Parameter, shape: tuple[int, ...], converted: Callable[[np.ndarray], np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Adafactor's rows and columns, which trade places in a transpose. Converting their indices shows where they go."""
+    factors = [source.state["row_var"], source.state["col_var"]]
+    indices = [np.arange(factor.size).reshape(factor.shape) for factor in factors]
+    moved = [converted(np.broadcast_to(each, source.shape)).astype(np.intp) for each in indices]
+    wanted = [tuple(map(slice, shape_of(varies, shape))) for varies in (ROW, COLUMN)]
+    for order in ((0, 1), (1, 0)):
+        picked = [(factors[at], moved[at], moved[at][part]) for at, part in zip(order, wanted, strict=True)]
+        if len(shape) > 1 and all(part.size == old.size and (whole == part).all() for old, whole, part in picked):
+            rows, columns = (old.ravel()[part] for old, _, part in picked)
+            return {"row_var": rows, "col_var": columns}
+    raise ValueError("Adafactor keeps means over the last two axes, which `convert` may swap but not mix with others")
 
 
 def shared(parameters: Sequence[Parameter], host: str) -> tuple[dict[str, Any], list[bool]]:

@@ -7,12 +7,19 @@ import numpy as np
 
 import steprule
 from steprule.engine.options import OPTIONS
-from steprule.rules import Rule, Slot
+from steprule.graph.shapes import TENSOR
+from steprule.rules import RULES, Rule, Slot
 from steprule.transfer.matching import Convert, Match, matched, shared
 from steprule.transfer.run import Parameter, Run, portable
 
 # What stock optax calls each slot: by its key, or else by its kind.
 _FIELDS_BY_KEY = {"momentum_buffer": "trace", "sum": "sum_of_squares", "max_exp_avg_sq": "nu_max"}
+_FIELDS_IN_RULE = {
+    RULES["adadelta"]: {"square_avg": "e_g", "acc_delta": "e_x"},
+    # Only the sign of `prev` counts.
+    RULES["rprop"]: {"prev": "prev_updates", "step_size": "step_sizes"},
+    RULES["schedulefreeadamw"]: {"z": "z", "weight_sum": "weight_sum", "lr_max": "max_lr"},
+}
 _FIELDS = {"mu", "nu", *_FIELDS_BY_KEY.values()}
 _ELSEWHERE = {
     "max_grad_norm": "Pass max_grad_norm=None, and chain optax.clip_by_global_norm before it",
@@ -98,8 +105,9 @@ def _parts(state: Any, fields: Sequence[str] | set[str]) -> list[Any]:
     return list(filter(has_field, jax.tree.leaves(state, is_leaf=has_field)))
 
 
-def _stock_field(slot: Slot) -> str:
-    return _FIELDS_BY_KEY.get(slot.key, "mu" if slot.kind == "signed" else "nu")
+def _stock_field(rule: Rule, slot: Slot) -> str:
+    fields = _FIELDS_IN_RULE.get(rule, _FIELDS_BY_KEY)
+    return fields.get(slot.key, "mu" if slot.kind == "signed" else "nu")
 
 
 def _own_state(rule: Rule, settings: dict[str, Any], state: Any) -> Any:
@@ -112,14 +120,17 @@ def _own_state(rule: Rule, settings: dict[str, Any], state: Any) -> Any:
     else:
         if settings["convention"] != "optax":
             raise ValueError(f"stock optax state has the convention 'optax', not {settings['convention']!r}")
-        parts = _parts(state, _FIELDS)
+        names = {slot.key: _stock_field(rule, slot) for slot in slots}
+        known = {*_FIELDS, *names.values()}
+        parts = _parts(state, known)
+        # Schedule-free wraps another optimizer's state.
+        parts += _parts([getattr(part, "base_optimizer_state", None) for part in parts], known)
         fields = {name: value for part in parts for name, value in part._asdict().items()}
-        found, wanted = (
-            [name for part in parts for name in part._fields if name in _FIELDS],
-            list(map(_stock_field, slots)),
-        )
+        found, wanted = [name for part in parts for name in part._fields if name in known], list(names.values())
         count = next((part.count for part in (*parts, *_parts(state, ["count"])) if "count" in part._fields), None)
-        own = steprule.optax.RuleState(count, {slot.key: fields.get(_stock_field(slot)) for slot in slots}, {}, None)
+        held = {key: fields.get(name) for key, name in names.items()}
+        scalars = {slot.key: held.pop(slot.key) for slot in slots if slot.varies is TENSOR}
+        own = steprule.optax.RuleState(count, held, scalars, None)
     if sorted(found) != sorted(wanted):
         raise ValueError(f"the state holds {sorted(found)}, but this {rule.name} has {sorted(wanted)}")
     return own

@@ -12,7 +12,9 @@ from steprule.engine.options import OPTIONS
 from steprule.numpy import archive
 from steprule.rules import RULES, Rule
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 1 does not say whether a rule is built in. A file of any other name is from a user's own rule.
+_BUILT_IN_AT_VERSION_1 = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax")
 # The engine's options that change the trajectory. How state is stored is the new optimizer's choice.
 TRAVELLING_OPTIONS = ("max_grad_norm", "accumulate", "lazy")
 
@@ -52,7 +54,7 @@ class Run:
         """Writes one .npz file, without pickle."""
         described = [[each.name, each.shape, each.settings, each.step] for each in self.parameters]
         header = {"run_format_version": FORMAT_VERSION, "rule": self.rule.name, "parameters": described}
-        header |= {"scheduled": self.scheduled, "counted": self.counted}
+        header |= {"scheduled": self.scheduled, "counted": self.counted, "built_in": self.rule in RULES.values()}
         archive.write(path, {"param_groups": header, "state": dict(enumerate(each.state for each in self.parameters))})
 
     @classmethod
@@ -64,7 +66,8 @@ class Run:
             raise ValueError(f"{path} is not a saved run")
         if header["run_format_version"] > FORMAT_VERSION:
             raise ValueError(f"{path} has format version {header['run_format_version']}: upgrade steprule to load it")
-        rule = rule or RULES.get(header["rule"].lower())
+        if rule is None and header.get("built_in", header["rule"] in _BUILT_IN_AT_VERSION_1):
+            rule = RULES.get(header["rule"].lower())
         if rule is None or rule.name != header["rule"]:
             raise ValueError(f"{path} is a run of {header['rule']}: pass that rule")
         parameters = [
@@ -80,6 +83,10 @@ def warn_of_subclass(optimizer: object, rule: Rule) -> None:
         warnings.warn(f"the run goes on as plain {rule.name}: what {cls.__name__} adds stays behind", stacklevel=3)
 
 
+def _number(value: Any) -> float | None:
+    return None if value is None else float(value)
+
+
 def portable(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's settings as Python's own values, without those that say nothing."""
     convention = group.get("convention", "torch")
@@ -87,7 +94,7 @@ def portable(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
     plain: dict[str, Any] = {name: settings[name] for name in rule.switches}
     for name, length in rule.numbers.items():
         value = settings[name]
-        plain[name] = tuple(map(float, value)) if length else None if value is None else float(value)
+        plain[name] = tuple(map(_number, value)) if length else _number(value)
     if plain.get("momentum") == 0 and "nesterov" in plain:
         # It does nothing without momentum, and torch refuses it.
         plain["nesterov"] = False

@@ -57,6 +57,16 @@ def compactable_keys(program: Program) -> list[str]:
     return [slot.key for slot in program.variant.rule.state.values() if slot.may_be_compact]
 
 
+def computed(arrays: Arrays, stores: Stores, sources: Mapping[str, Tensor], like: Tensor, precision: str) -> Held:
+    """New arrays, laid out like `like`, with the values of `stores`."""
+    each = Pass(ELEMENT, lift(True, "bool"), stores, {})
+    targets = {array.key: empty_for(arrays, array, like) for array in stores}
+    known = {POSITION: 0}
+    Evaluator(each.scalars)(arrays.library, "float64", known)
+    EagerLoop(arrays.library, each, precision).run(sources, targets, known, arrays.geometry(like).order)
+    return {array: targets[array.key] for array in stores}
+
+
 class _Fitting:
     def __init__(
         self, host: Host, program: Program, path: Path, param: Tensor, old: Mapping[str, Any],
@@ -235,12 +245,4 @@ class _Fitting:
         return fitted
 
     def _computed(self, stores: Stores, sources: Mapping[str, Tensor], like: Tensor) -> Held:
-        """New arrays, laid out like `like`, with the values of `stores`."""
-        library, each = self._arrays.library, Pass(ELEMENT, lift(True, "bool"), stores, {})
-        targets = {array.key: empty_for(self._arrays, array, like) for array in stores}
-        known = {POSITION: 0}
-        Evaluator(each.scalars)(library, "float64", known)
-        EagerLoop(library, each, self._program.precision).run(
-            sources, targets, known, self._arrays.geometry(like).order
-        )
-        return {array: targets[array.key] for array in stores}
+        return computed(self._arrays, stores, sources, like, self._program.precision)

@@ -1,0 +1,136 @@
+"""Schedule-free's modes, and `averaged_weights()`."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from recurrences import Recurrence
+from support import as_float64, assert_identical, parameters, randn, run, snapshot
+
+import steprule.numpy
+import steprule.torch as optim
+from steprule import transfer
+
+FORMATS = [(torch.float32, None), (torch.bfloat16, None), (torch.float16, "int8"), (torch.complex64, None)]
+every_format = pytest.mark.parametrize(("dtype", "state_dtype"), FORMATS, ids=str)
+both_averages = pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "ASGD"])
+
+
+def trained(name="ScheduleFreeAdamW", dtype=torch.float32, steps=4, **settings):
+    weights = [randn(128, 3, dtype=dtype).t().requires_grad_(), randn(dtype=dtype).requires_grad_()]
+    optimizer = getattr(optim, name)(weights, lr=0.05, **settings, **({"t0": 0} if name == "ASGD" else {}))
+    run(optimizer, steps)
+    return optimizer
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_eval_shows_the_papers_average_rounded_once(dtype):
+    weight, settings = randn(500, dtype=dtype), {"lr": 0.01, "warmup_steps": 3, "weight_decay": 0.1, "r": 0.5}
+    optimizer = optim.ScheduleFreeAdamW([weight], **settings)
+    reference = Recurrence("ScheduleFreeAdamW", as_float64(weight), **settings)
+    for step in range(20):
+        run(optimizer, 1, step)
+        reference.step(as_float64(weight.grad))
+    optimizer.eval()
+    expected = torch.tensor(reference.x).to(dtype)
+    assert ((weight - expected).abs() > 1e-12).sum() <= (dtype == torch.bfloat16)
+
+
+@every_format
+@both_averages
+def test_a_block_restores_every_bit_even_after_an_exception(name, dtype, state_dtype):
+    optimizer = trained(name, dtype, state_dtype=state_dtype)
+    before, weight = snapshot(optimizer), parameters(optimizer)[0]
+    with pytest.raises(RuntimeError, match="must not be stepped"), optimizer.averaged_weights():
+        with optimizer.averaged_weights():
+            assert not torch.equal(weight, before[0][0])
+        if name == "ASGD":
+            assert_identical(weight.detach(), optimizer.state[weight]["ax"].to(dtype))
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+    assert_identical(run(optimizer, 2, 4), run(trained(name, dtype, state_dtype=state_dtype), 2, 4))
+
+
+@pytest.mark.parametrize(
+    "action", [copy.deepcopy, lambda it: it.state_dict(), lambda it: it.load_state_dict({}), lambda it: it.train()]
+)
+def test_what_would_outlive_a_block_is_refused_inside_it(action):
+    optimizer = trained()
+    with optimizer.averaged_weights(), pytest.raises(RuntimeError, match="leave the block"):
+        action(optimizer)
+
+
+@every_format
+def test_switching_modes_loses_nothing(dtype, state_dtype):
+    optimizer = trained(dtype=dtype, state_dtype=state_dtype)
+    before = snapshot(optimizer)
+    optimizer.eval(), optimizer.eval()
+    with pytest.raises(RuntimeError, match=r"train\(\)"):
+        optimizer.step()
+    with pytest.raises(ValueError, match=r"train\(\)"):
+        transfer.from_torch(optimizer)
+    optimizer.train(), optimizer.train()
+    assert_identical(snapshot(optimizer), before)
+
+
+@every_format
+@pytest.mark.parametrize("model_saved_in", ["train", "eval"])
+def test_a_checkpoint_from_eval_mode_resumes_bit_for_bit(model_saved_in, dtype, state_dtype):
+    source = trained(dtype=dtype, state_dtype=state_dtype)
+    getattr(source, model_saved_in)()
+    target = optim.ScheduleFreeAdamW([param.detach().clone() for param in parameters(source)])
+    source.eval()
+    target.load_state_dict(source.state_dict())
+    with pytest.raises(RuntimeError, match=r"train\(\)"):
+        run(target, 1)
+    source.train(), target.train()
+    assert_identical(run(target, 2, 4), run(source, 2, 4))
+
+
+def test_an_edit_in_eval_mode_is_an_edit_of_the_average():
+    optimizer = trained()
+    optimizer.eval()
+    weight = parameters(optimizer)[0].detach()
+    weight[0] = 3
+    edited = weight.clone()
+    optimizer.train(), optimizer.eval()
+    torch.testing.assert_close(weight, edited)
+
+
+def test_a_checkpoint_in_the_schedulefree_packages_layout_resumes():
+    source = trained()
+    source.eval()
+    states = source.state_dict()["state"]
+    group = {key: source.defaults[key] for key in ("lr", "betas", "eps", "r", "warmup_steps", "weight_lr_power")}
+    group |= {"params": [0, 1], "k": 4, "train_mode": False, "weight_sum": 4 * 0.05**2, "lr_max": 0.05}
+    kept = {at: {key: state[key] for key in ("z", "exp_avg_sq")} for at, state in states.items()}
+    target = optim.ScheduleFreeAdamW([param.detach().clone() for param in parameters(source)])
+    target.load_state_dict({"state": kept, "param_groups": [group]})
+    source.train(), target.train()
+    torch.testing.assert_close(run(target, 2, 4), run(source, 2, 4))
+
+
+def test_a_step_in_backward_is_refused_in_eval_mode():
+    weight = randn(3).requires_grad_()
+    optimizer = optim.ScheduleFreeAdamW([weight], step_in_backward=True)
+    optimizer.eval()
+    with pytest.raises(RuntimeError, match=r"train\(\)"):
+        weight.sum().backward()
+
+
+def test_numpy_shows_the_same_average_and_resumes_from_a_file(tmp_path):
+    tensors = [randn(4, dtype=torch.float16), randn()]
+    arrays = [tensor.numpy().copy() for tensor in tensors]
+    ours, theirs = steprule.numpy.ScheduleFreeAdamW(arrays, 0.1), optim.ScheduleFreeAdamW(tensors, 0.1)
+    for step in range(3):
+        ours.step([tensor.grad.numpy() for tensor in run(theirs, 1, step)])
+    with ours.averaged_weights(), theirs.averaged_weights():
+        assert_identical(list(map(torch.tensor, arrays)), tensors)
+    ours.eval()
+    ours.save(tmp_path / "state.npz")
+    copies = list(map(np.copy, arrays))
+    resumed = steprule.numpy.ScheduleFreeAdamW(copies)
+    resumed.load(tmp_path / "state.npz")
+    resumed.train()
+    assert_identical(list(map(torch.tensor, copies)), tensors)

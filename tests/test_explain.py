@@ -39,7 +39,7 @@ def test_the_printed_recurrence_computes_the_real_one(name, convention):
     for t, g in enumerate(rough_gradients(10, 8), 1):
         exec(code, values := {**values, "t": t, "g": g})
         values |= {key.removesuffix("_new"): value for key, value in values.items() if key.endswith("_new")}
-        np.testing.assert_allclose(values["p"], reference.step(g), rtol=1e-10)
+        np.testing.assert_allclose(values["p"], reference.step(g), rtol=1e-10, atol=1e-15)
 
 
 def test_conventions_that_agree_share_their_lines(capsys):

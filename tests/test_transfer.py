@@ -145,9 +145,14 @@ def test_stock_torch_continues_everywhere(name, settings):
     assert_continues(first, [InKeras, InOptax, InNumpy, InTorch])
 
 
-@pytest.mark.parametrize("name", ["Adadelta", "Adafactor", "Lion", "Ftrl", "ScheduleFreeAdamW"])
+@pytest.mark.parametrize("name", ["Adadelta", "Adafactor", "Lion", "Ftrl"])
 def test_stock_keras_continues_in_torch(name):
     assert_continues(InKeras(START, lambda _: getattr(keras.optimizers, name)(0.01)), [InTorch, InKeras])
+
+
+def test_schedule_free_continues_everywhere():
+    first = InKeras(START, lambda _: steprule.keras.ScheduleFreeAdamW(0.01, warmup_steps=20, convention="torch"))
+    assert_continues(first, [InTorch, InOptax, InKeras])
 
 
 def test_stock_optax_schedule_free_continues_in_torch():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from recurrences import Recurrence
-from support import as_float64, assert_identical, parameters, randn, run, snapshot
+from support import as_float64, assert_identical, parameters, python, randn, run, snapshot
 
 import steprule.numpy
 import steprule.torch as optim
@@ -117,6 +117,38 @@ def test_a_step_in_backward_is_refused_in_eval_mode():
     optimizer.eval()
     with pytest.raises(RuntimeError, match=r"train\(\)"):
         weight.sum().backward()
+
+
+def test_shards_switch_modes_and_zero_refuses_to(tmp_path):
+    program = f"""
+    import pytest, torch, torch.distributed as dist
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    from steprule.torch import ScheduleFreeAdamW
+
+    dist.init_process_group("gloo", store=dist.FileStore({str(tmp_path / "store")!r}, 1), rank=0, world_size=1)
+    zero = ZeroRedundancyOptimizer(torch.nn.Linear(4, 4).parameters(), ScheduleFreeAdamW)
+    with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer"):
+        zero.optim.eval()
+
+    torch.manual_seed(0)
+    model = fully_shard(torch.nn.Linear(4, 4).bfloat16(), mesh=dist.init_device_mesh("cpu", (1,)))
+    optimizer = ScheduleFreeAdamW(model.parameters(), 0.1)
+    for _ in range(3):
+        model(torch.randn(2, 4).bfloat16()).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    before = model.weight.full_tensor().clone()
+    optimizer.eval()
+    print(torch.equal(model.weight.full_tensor(), before))
+    resumed = ScheduleFreeAdamW(model.parameters())
+    set_optimizer_state_dict(model, resumed, get_optimizer_state_dict(model, optimizer))
+    resumed.train()
+    print(torch.equal(model.weight.full_tensor(), before))
+    dist.destroy_process_group()
+    """
+    assert python(program).split()[-2:] == ["False", "True"]
 
 
 def test_numpy_shows_the_same_average_and_resumes_from_a_file(tmp_path):

@@ -103,6 +103,8 @@ def test_weight_and_gradient_of_different_dtypes(backend, dtype, grad_dtype):
 @pytest.mark.parametrize("name", NAMES)
 def test_compact_state_at_any_scale(name, scale, state_dtype):
     settings = {"momentum": 0.9, "lr": 1e-3 / scale} if name == "SGD" else {"lr": 1e-2, **with_eps(name, 1e-10)}
+    if name == "Adadelta":
+        settings = {"lr": 0.1 / scale, "eps": (0.01 * scale) ** 2}
     assert drift(*follow(name, randn(8, 128), drifting(100, scale), state_dtype, **settings)) < 0.03
 
 

@@ -19,7 +19,7 @@ FRONT_ENDS = ("torch", "numpy", "optax", "keras")
 
 def built_in(front_end):
     module = getattr(steprule, front_end)
-    public = [getattr(module, name) for name in module.__all__ if name != "from_rule"]
+    public = [getattr(module, name) for name in module.__all__ if name not in ("from_rule", "averaged_params")]
     if front_end == "optax":
         return list(filter(inspect.isfunction, public))
     return [cls for cls in public if hasattr(cls, "rule")]

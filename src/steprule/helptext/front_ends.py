@@ -1,19 +1,21 @@
 """What the help says differently in each front end."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class FrontEnd:
     """descriptions: those that replace the common ones. None marks an argument that this front end refuses.
     example: a program, in which {optimizer} is the constructor and {keywords} are its further arguments.
+    special_examples: by a rule's name, where that program would not run.
     """
 
     module: str
     convention: str
     descriptions: Mapping[str, str | None]
     example: str
+    special_examples: Mapping[str, str] = field(default_factory=dict)
 
 
 TORCH = FrontEnd(
@@ -31,6 +33,16 @@ optimizer = {optimizer}(model.parameters(), lr=0.01{keywords})
 optimizer.zero_grad()
 model(torch.ones(8, 4)).square().mean().backward()
 optimizer.step()""",
+    {
+        "SparseAdam": """\
+import torch
+import steprule.torch
+table = torch.nn.Embedding(100, 4, sparse=True)
+optimizer = {optimizer}(table.parameters(), lr=0.01{keywords})
+optimizer.zero_grad()
+table(torch.tensor([3, 7])).square().mean().backward()
+optimizer.step()"""
+    },
 )
 
 NUMPY = FrontEnd(

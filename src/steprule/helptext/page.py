@@ -54,7 +54,7 @@ def describe(
     optimizer = f"{front_end.module}.{constructor.__name__}" if summary else f"{front_end.module}.from_rule(rule)"
     is_implied = summary or convention == front_end.convention
     extra = "" if is_implied else f", convention={convention!r}"
-    example = front_end.example.format(optimizer=optimizer, keywords=extra)
+    example = front_end.special_examples.get(rule.name, front_end.example).format(optimizer=optimizer, keywords=extra)
     entries = [_entry(name, front_end, rule, shown_defaults | defaults) for name in arguments]
     return "\n\n".join(
         [

@@ -155,7 +155,7 @@ class GroupTable:
 
     def _are_only_new_values(self, at: int, changes: Mapping[str, tuple[object, object]]) -> bool:
         """Zero may switch a buffer off, `eps` decides on subnormals, and any number may make compact state delicate."""
-        if "eps" in changes or self.settings[at]["state_dtype"]:
+        if "eps" in changes or self._readers[at].rule.optional_parts or self.settings[at]["state_dtype"]:
             return False
         numbers = self._readers[at].rule.numbers
         return all(name in numbers and not is_off(old) and not is_off(new) for name, (old, new) in changes.items())
@@ -177,7 +177,7 @@ class GroupTable:
     def _check_and_write(self, at: int, name: str, value: object) -> None:
         rule, parts = self._readers[at].rule, value if isinstance(value, tuple | list) else (value,)
         if not any(map(self._is_on_device, parts)):
-            check_setting(name, value, rule.range_of(name), rule.numbers[name])
+            rule.check_number(name, value)
         self._write(at, name, value)
 
     def _write(self, at: int, name: str, value: Any) -> None:

@@ -6,21 +6,31 @@ from steprule.extras import needs_extra
 
 with needs_extra("torch"):
     import torch.optim as _optim
-    from torch.optim import (
-        ASGD,
-        LBFGS,
-        Adadelta,
-        Adafactor,
-        Optimizer,
-        RAdam,
-        Rprop,
-        SparseAdam,
-        lr_scheduler,
-        swa_utils,
-    )
+    from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
     from torch.optim import _functional as _functional
 
-from steprule.torch.classes import SGD, Adagrad, Adam, Adamax, AdamW, Lamb, Muon, NAdam, NAdamax, RMSprop, from_rule
+from steprule.torch.classes import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Ftrl,
+    Lamb,
+    Lion,
+    Muon,
+    NAdam,
+    NAdamax,
+    RAdam,
+    RMSprop,
+    Rprop,
+    ScheduleFreeAdamW,
+    SparseAdam,
+    from_rule,
+)
 from steprule.torch.splitting import muon_groups
 from steprule.torch.submodules import mirror_submodules
 
@@ -34,7 +44,9 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Ftrl",
     "Lamb",
+    "Lion",
     "Muon",
     "NAdam",
     "NAdamax",
@@ -42,6 +54,7 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "Rprop",
+    "ScheduleFreeAdamW",
     "SparseAdam",
     "from_rule",
     "lr_scheduler",

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from steprule.graph.calls import MatrixFunction, find_call, with_result
+from steprule.graph.collapse import collapsed, collapsed_array
 from steprule.graph.functions import maximum, minimum, where
 from steprule.graph.leaves import Array, Control, Stores
 from steprule.graph.passes import Pass, Stage, cut
@@ -87,6 +88,8 @@ class Program:
     accumulates: bool = False
     # Whether the device multiplies bfloat16 matrices in hardware.
     has_bfloat16: bool = False
+    # Whether the last two axes have the length 1.
+    is_collapsed: bool = False
 
     @property
     def precision(self) -> str:
@@ -116,7 +119,7 @@ class Program:
     @cached_property
     def kept(self) -> tuple[Array, ...]:
         """The arrays that last from step to step, in the optimizer's state."""
-        kept = list(self.state.arrays)
+        kept = [collapsed_array(array) if self.is_collapsed else array for array in self.state.arrays]
         if self.variant.rule.keeps_step or STEP.load() in self._nodes:
             kept.insert(0, STEP)
         if self.weight.remainder:
@@ -217,7 +220,8 @@ class Program:
         update = trace_update(self.variant, self.weight, self.state, SCALE * self._gradient, t, resolution)
         noise = Noise(t)
         stores = self.state.write(update.state, noise) | self.weight.write(update.weight, noise)
-        return dict(zip(stores, as_totals(stores.values(), self.precision), strict=True))
+        stores = dict(zip(stores, as_totals(stores.values(), self.precision), strict=True))
+        return collapsed(stores) if self.is_collapsed else stores
 
     @cached_property
     def _nodes(self) -> set[Symbol]:

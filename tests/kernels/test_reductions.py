@@ -37,7 +37,7 @@ def follow(name, weights, steps=3, **options):
 @every_rule
 @pytest.mark.parametrize(("dtype", "allowed"), [(torch.float64, 1e-11), (torch.float32, 1e-4)], ids=str)
 def test_tensors_of_every_rank(backend, name, dtype, allowed):
-    assert follow(name, [randn(*shape, dtype=dtype).to(backend) for shape in [*SHAPES, (33, 70)]]) < allowed
+    assert follow(name, [randn(*shape, dtype=dtype).to(backend) for shape in [*SHAPES, (33, 70), (3, 5, 1, 1)]]) < allowed
 
 
 @every_rule
@@ -50,6 +50,7 @@ def test_totals_that_cross_chunks(backend, name):
 LAYOUTS = {
     "transposed": lambda: randn(40, 6).t(),
     "channels last": lambda: randn(3, 5, 2, 4).contiguous(memory_format=torch.channels_last),
+    "pointwise kernel": lambda: randn(3, 5, 1, 1).transpose(0, 1),
     "permuted": lambda: randn(4, 3, 5).permute(2, 0, 1),
     "long runs": lambda: randn(5, 100)[:, :64],
     "every other": lambda: randn(6, 10)[:, ::2],
@@ -185,8 +186,9 @@ def test_numpy(name):
 
 
 @every_rule
-def test_a_step_makes_no_temporary_of_a_parameters_size(name):
-    weights = np.ones((1024, 1024), np.float32)
+@pytest.mark.parametrize("shape", [(1024, 1024), (1024, 1024, 1, 1)], ids=str)
+def test_a_step_makes_no_temporary_of_a_parameters_size(name, shape):
+    weights = np.ones(shape, np.float32)
     optimizer, grads = steprule.numpy.from_rule(CASES[name][0])([weights], lr=0.1), [np.ones_like(weights)]
     optimizer.step(grads)
     tracemalloc.start()

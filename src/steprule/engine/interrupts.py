@@ -1,6 +1,7 @@
 """Holds Ctrl-C back while a step is half done."""
 
-import signal
+# `signal` wraps these functions to give enums, which takes as long as a small model's whole step.
+import _signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +10,16 @@ from typing import Any
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
+    handler = _signal.getsignal(_signal.SIGINT)
     # Python runs handlers only in the main thread.
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     arrived: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *details: arrived.append(details))
+    _signal.signal(_signal.SIGINT, lambda *details: arrived.append(details))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(_signal.SIGINT, handler)
         if arrived:
             handler(*arrived[0])

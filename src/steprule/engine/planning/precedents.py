@@ -62,7 +62,7 @@ class Precedents:
         hidden = {STEP.key} if program.hides_step else set()
         is_plain = route.path != "array" and entry.handling is Handling.AS_GIVEN and route.geometry.contiguous
         # The arrays of these depend on the weight's shape.
-        is_plain &= not (program.compact_remainder or program.uses_axes)
+        is_plain &= not (program.compact_remainder or program.uses_axes or program.is_collapsed)
         was_ready = not old or all(new.get(key) is old.get(key) for key in old.keys() | new.keys() - hidden)
         if look is not None and is_plain and was_ready and route.geometry.size > 1:
             if len(self._routes) >= _MOST_REMEMBERED:

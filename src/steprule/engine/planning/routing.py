@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steprule.backends.arrays.library import Tensor
@@ -80,6 +80,8 @@ def choose_route(
         raise ValueError(f"lazy=True steps only some rows, but {variant.rule.name} needs the whole tensor for each")
     if host.processes:
         host.processes.check_whole(param, program, clips=settings["max_grad_norm"] is not None)
+    if program.uses_axes and not sharding and tuple(param.shape[-2:]) == (1, 1):
+        program = programs.interned(replace(program, is_collapsed=True))
 
     route = Route(program, *host.devices.route(param, settings), geometry, sharding)
     if route.path != "array" and form.handling is Handling.LAZY_ROWS:

@@ -2,115 +2,105 @@
 
     python benchmarks/precision_ptb.py DATA_FOLDER
 
-The model is a transformer on the Penn Treebank (Marcus et al., in Mikolov's split). A seed fixes the first weights
-and the batches, so two formats differ in nothing else. A bfloat16 model also runs forward and backward in bfloat16.
-A float16 model has float16 weights and gradients but computes in float32, as most CPUs multiply float16 very slowly.
+The model and its training are those of examples/muon_treebank.py. A seed fixes the first weights and the batches, so
+two formats differ in nothing else. A bfloat16 model also runs forward and backward in bfloat16. A float16 model has
+float16 weights and gradients but computes in float32, as most CPUs multiply float16 very slowly.
 """
 
 import argparse
-import math
 import statistics
-from typing import NamedTuple
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 import steprule.torch as optim
-from steprule.compare import datasets
 
-WORDS, WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 2000, 128, 4, 1, 32, 16
-PEAK_RATE, WEIGHT_DECAY, WARM_UP_SHARE = 2e-3, 0.1, 0.05
-# Keeps float16 gradients clear of underflow.
-LOSS_SCALE = 1024.0
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from muon_treebank import STEPS, LanguageModel, muon_with_adamw, perplexity, read_windows, train
+
+
+def adamw(model: nn.Module, library: Any = optim, **options: Any) -> optim.Optimizer:
+    return library.AdamW(model.parameters(), lr=2e-3, weight_decay=0.1, **options)
+
+
+def adafactor(model: nn.Module, library: Any = optim, **options: Any) -> optim.Optimizer:
+    return library.Adafactor(model.parameters(), lr=0.03, **options)
 
 
 class Format(NamedTuple):
+    name: str
     weights: torch.dtype
-    options: dict[str, object]
-    optimizer: type[torch.optim.Optimizer] = optim.AdamW
+    options: dict[str, Any]
 
 
-FORMATS = {
-    "float32": Format(torch.float32, {}),
-    "float32 weights, bfloat16 state": Format(torch.float32, {"state_dtype": "bfloat16"}),
-    "float32 weights, int8 state": Format(torch.float32, {"state_dtype": "int8"}),
-    "bfloat16 weights": Format(torch.bfloat16, {}),
-    "bfloat16 weights, int8 state": Format(torch.bfloat16, {"state_dtype": "int8"}),
-    "float16 weights": Format(torch.float16, {"fused": True}),
-    "bfloat16 in torch.optim": Format(torch.bfloat16, {}, torch.optim.AdamW),
+FLOAT32 = Format("float32", torch.float32, {})
+BFLOAT16 = Format("bfloat16 weights", torch.bfloat16, {})
+COMPACT = Format("bfloat16 weights, int8 state", torch.bfloat16, {"state_dtype": "int8"})
+IN_TORCH = Format("torch.optim on bfloat16 weights", torch.bfloat16, {"library": torch.optim})
+# Each optimizer's first format is the one that the others are held against.
+CASES: dict[str, tuple[Callable[..., optim.Optimizer], list[Format]]] = {
+    "adamw": (
+        adamw,
+        [
+            FLOAT32,
+            Format("bfloat16 state", torch.float32, {"state_dtype": "bfloat16"}),
+            Format("int8 state", torch.float32, {"state_dtype": "int8"}),
+            BFLOAT16,
+            COMPACT,
+            Format("float16 weights", torch.float16, {"fused": True}),
+            IN_TORCH,
+        ],
+    ),
+    "muon": (muon_with_adamw, [FLOAT32, COMPACT]),
+    "adafactor": (adafactor, [FLOAT32, BFLOAT16, IN_TORCH]),
 }
 
 
-class LanguageModel(nn.Module):
-    def __init__(self) -> None:
+class ComputingInFloat32(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.words, self.places = nn.Embedding(WORDS, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        for table in (self.words, self.places):
-            nn.init.normal_(table.weight, std=0.02)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, dropout=0.0, batch_first=True, norm_first=True)
-            for _ in range(LAYERS)
-        )
-        self.norm, self.output = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WORDS)
+        self.model = model
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        """The mean loss of predicting each word of a window from those before it."""
-        hidden = self.words(windows[:, :-1]) + self.places.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, dtype=hidden.dtype)
-        for layer in self.layers:
-            hidden = layer(hidden, mask, is_causal=True)
-        logits = self.output(self.norm(hidden)).float()
-        return nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+        widened = {name: weight.float() for name, weight in self.model.named_parameters()}
+        return torch.func.functional_call(self.model, widened, windows)
 
 
-def loss(model: LanguageModel, windows: torch.Tensor) -> torch.Tensor:
-    widened = {name: weight.float() for name, weight in model.named_parameters() if weight.dtype == torch.float16}
-    return torch.func.functional_call(model, widened, windows)
-
-
-def train(chosen: Format, seed: int, steps: int, windows: torch.Tensor) -> LanguageModel:
+def trained(
+    make: Callable[..., optim.Optimizer], chosen: Format, seed: int, steps: int, text: torch.Tensor
+) -> nn.Module:
     torch.manual_seed(seed)
-    model = LanguageModel().to(chosen.weights)
-    optimizer = chosen.optimizer(model.parameters(), lr=PEAK_RATE, weight_decay=WEIGHT_DECAY, **chosen.options)
-    schedule = optim.lr_scheduler.LambdaLR(
-        optimizer, lambda done: min((done + 1) / (WARM_UP_SHARE * steps), 1 - done / steps)
-    )
-    scaler = torch.amp.GradScaler("cpu", LOSS_SCALE, enabled=chosen.weights == torch.float16)
-    epochs = math.ceil(steps * BATCH / len(windows))
-    order = torch.cat([torch.randperm(len(windows)) for _ in range(epochs)])
-    for batch in order.split(BATCH)[:steps]:
-        optimizer.zero_grad()
-        scaler.scale(loss(model, windows[batch])).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        schedule.step()
+    model: nn.Module = LanguageModel().to(chosen.weights)
+    if chosen.weights == torch.float16:
+        model = ComputingInFloat32(model)
+    train(model, make(model, **chosen.options), text, steps)
     return model
-
-
-@torch.no_grad()
-def perplexity(model: LanguageModel, windows: torch.Tensor) -> float:
-    return math.exp(sum(loss(model, batch).item() * len(batch) for batch in windows.split(BATCH)) / len(windows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", help="holds ptb.train.txt, ptb.valid.txt and ptb.test.txt")
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    corpus = datasets.keep_frequent(datasets.ptb(args.folder), WORDS)
-    training, validation = (torch.from_numpy(text).unfold(0, CONTEXT + 1, CONTEXT) for text in corpus[:2])
+    training, validation = read_windows(args.folder)
 
-    print("| Format | Validation perplexity by seed | Mean | Against float32, by seed |\n|---|---|---|---|")
-    found: dict[str, list[float]] = {}
-    for name, chosen in FORMATS.items():
-        seeds = tqdm(range(args.seeds), name, leave=False)
-        found[name] = [perplexity(train(chosen, seed, args.steps, training), validation) for seed in seeds]
-        values = ", ".join(f"{value:.2f}" for value in found[name])
-        gaps = ", ".join(f"{value / base - 1:+.2%}" for value, base in zip(found[name], found["float32"], strict=True))
-        print(f"| {name} | {values} | {statistics.mean(found[name]):.2f} | {gaps} |", flush=True)
+    print("| Case | Format | Validation perplexity by seed | Mean | Against float32, by seed |\n|---|---|---|---|---|")
+    for case in args.cases:
+        (make, formats), reference = CASES[case], []
+        for chosen in formats:
+            models = (trained(make, chosen, seed, args.steps, training) for seed in range(args.seeds))
+            found = [perplexity(model, validation) for model in models]
+            reference = reference or found
+            values = ", ".join(f"{value:.2f}" for value in found)
+            gaps = ", ".join(f"{value / base - 1:+.2%}" for value, base in zip(found, reference, strict=True))
+            print(f"| {case} | {chosen.name} | {values} | {statistics.mean(found):.2f} | {gaps} |", flush=True)
 
 
 if __name__ == "__main__":

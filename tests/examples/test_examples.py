@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import demo
+import muon_treebank
 import pytest
+import torch
 
 EXAMPLES = Path(demo.__file__).parent
 
@@ -47,3 +49,14 @@ def test_the_trainer_examples():
     assert " passed" in python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("in_trainers.py")
     )
+
+
+def test_muon_with_adamw_learns_a_text_in_compact_formats(monkeypatch, capsys):
+    windows = (torch.arange(40)[:, None] + torch.arange(muon_treebank.CONTEXT + 1)) % 40
+    monkeypatch.setattr(muon_treebank, "read_windows", lambda folder: (windows, windows))
+    monkeypatch.setattr(sys, "argv", ["muon_treebank.py", "folder", "--compact", "--steps", "30"])
+    muon_treebank.main()
+    shown = capsys.readouterr().out
+    assert "Muon" in shown and "AdamW" in shown
+    # Guessing among the text's words would give 40.
+    assert float(shown.split()[-1]) < 10

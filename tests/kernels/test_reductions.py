@@ -37,7 +37,9 @@ def follow(name, weights, steps=3, **options):
 @every_rule
 @pytest.mark.parametrize(("dtype", "allowed"), [(torch.float64, 1e-11), (torch.float32, 1e-4)], ids=str)
 def test_tensors_of_every_rank(backend, name, dtype, allowed):
-    assert follow(name, [randn(*shape, dtype=dtype).to(backend) for shape in [*SHAPES, (33, 70), (3, 5, 1, 1)]]) < allowed
+    assert (
+        follow(name, [randn(*shape, dtype=dtype).to(backend) for shape in [*SHAPES, (33, 70), (3, 5, 1, 1)]]) < allowed
+    )
 
 
 @every_rule

@@ -59,7 +59,7 @@ class Engine:
                 self.decisions.note_overflow(inputs.groups[0])
                 return False
             if len(inputs.params) > _FEW and inputs.groups[0]["accumulate"] == 1:
-                inputs = _without_idle_majority(inputs)
+                inputs = self._without_idle_majority(inputs)
             plan = self._bound_plan(inputs)
             try:
                 # Python cannot interrupt one native call.
@@ -119,6 +119,16 @@ class Engine:
                 self.plan = None
                 self.planner.compact(entry, inputs.state)
 
+    def _without_idle_majority(self, inputs: StepInputs) -> StepInputs:
+        """If few parameters have a gradient, as in a sparse mixture of experts, the step looks at those alone."""
+        most = len(inputs.params) // _FEW
+        with_gradient = compress(count(), map(is_not, inputs.grads, repeat(None)))
+        positions = list(islice(with_gradient, most + 1))
+        if not 0 < len(positions) <= most:
+            return inputs
+        # Another process might decide otherwise, and would then wait for totals that this one never sends.
+        return inputs if self.host.processes and self.host.processes.are_several() else inputs.only_at(positions)
+
     def _bound_plan(self, inputs: StepInputs) -> Plan:
         """The last step's plan if it still holds, or else a new one."""
         plan, self.plan = self.plan, None
@@ -151,11 +161,3 @@ class Engine:
             groups[0][PENDING] = holders[0].pop(PENDING)
         self._first_group = groups[0]
         self.groups.reset(len(groups))
-
-
-def _without_idle_majority(inputs: StepInputs) -> StepInputs:
-    """If few parameters have a gradient, as in a sparse mixture of experts, the step looks at those alone."""
-    most = len(inputs.params) // _FEW
-    with_gradient = compress(count(), map(is_not, inputs.grads, repeat(None)))
-    positions = list(islice(with_gradient, most + 1))
-    return inputs.only_at(positions) if 0 < len(positions) <= most else inputs

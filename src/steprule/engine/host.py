@@ -126,6 +126,8 @@ class Processes(Protocol):
     def norm_peers(self) -> Hashable | None:
         """Those that hold other parameters altogether, and share a norm for clipping with this process."""
 
+    def are_several(self) -> bool: ...
+
     def sharding(self, param: Tensor) -> Sharding | None: ...
 
     def hides_shards(self, param: Tensor) -> bool:

@@ -6,10 +6,10 @@ from itertools import count
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import Place, StepInputs, parameter_name
+from steprule.torch.shards import in_several_processes
 
 _CONFLICTS = {
     "max_grad_norm": (None, "a global norm needs every gradient before the first update"),
@@ -22,7 +22,7 @@ def check_backward_settings(group: Mapping[str, Any]) -> None:
     for name, (allowed, reason) in _CONFLICTS.items():
         if group[name] != allowed:
             raise ValueError(f"step_in_backward cannot be combined with {name}: {reason}")
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    if in_several_processes():
         raise ValueError("step_in_backward cannot run on several processes: gradients arrive before they are averaged")
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+from steprule.torch.shards import in_several_processes
 
 # Whether each watched wrapper's last training pass was outside `no_sync()`.
 _synced: "weakref.WeakKeyDictionary[DistributedDataParallel, bool]" = weakref.WeakKeyDictionary()
@@ -15,7 +16,7 @@ _synced: "weakref.WeakKeyDictionary[DistributedDataParallel, bool]" = weakref.We
 
 def watch_wrappers() -> None:
     """No parameter leads back to its wrapper, so the wrappers are looked for among all objects."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if not in_several_processes():
         return
     for found in gc.get_objects():
         # A wrapper whose constructor failed has no flag.

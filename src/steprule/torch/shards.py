@@ -25,6 +25,10 @@ class Peers(NamedTuple):
     device: torch.device
 
 
+def in_several_processes() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 class TorchProcesses:
     """`zero_peers` share out whole parameters under ZeRO, and `norm_group` are those that the user has named."""
 
@@ -35,6 +39,9 @@ class TorchProcesses:
     @property
     def norm_peers(self) -> Peers | None:
         return self.zero_peers or self.norm_group
+
+    def are_several(self) -> bool:
+        return in_several_processes()
 
     def sharding(self, param: Tensor) -> Sharding | None:
         if not is_dtensor(param):

@@ -16,6 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from steprule.backends import chunks
+
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLUSH_TO_ZERO = 0x8000
 _IS_X86 = binding.get_process_triple().startswith("x86_64")
@@ -26,8 +28,9 @@ _cache_lock = threading.Lock()
 def cache_folder() -> Path | None:
     """None unless the folder is ours alone, because Numba unpickles what it finds there."""
     root = platformdirs.user_cache_path("steprule", appauthor=False)
-    # Numba notices a change to a cached function's own file, but not to the helpers here.
-    folder = root / hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]
+    # Numba notices a change to a cached function's own file, but not to the helpers and constants that it imports.
+    imported = b"".join(Path(path).read_bytes() for path in (__file__, chunks.__file__))
+    folder = root / hashlib.sha256(imported).hexdigest()[:16]
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.name == "posix":
@@ -92,9 +95,9 @@ def _poke(kind: Any) -> Any:
     return poke
 
 
-peek32, peek64, peek_float = _peek(types.int32), _peek(types.int64), _peek(types.float64)
+peek32, peek64 = _peek(types.int32), _peek(types.int64)
 poke64, poke_float = _poke(types.int64), _poke(types.float64)
-call32, call64, call_float = _call(types.int32), _call(types.int64), _call(types.float64)
+call32, call64 = _call(types.int32), _call(types.int64)
 
 
 @intrinsic

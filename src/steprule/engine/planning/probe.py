@@ -23,6 +23,8 @@ UNUSABLE, NEVER = 0x100, 0x200
 STALE, UNMOVED = -2, -1
 # Stands in for the address of an array with no elements, because 0 marks an absent one.
 EMPTY_ADDRESS = 16
+# In place of a count of gradients, this makes a scan write the layouts down, not compare them.
+_RECORD = -1
 
 TYPE_OFFSET = object.__basicsize__ - 8
 _LENGTH_OFFSET, _ITEMS_OFFSET = object.__basicsize__, object.__basicsize__ + 8
@@ -38,16 +40,18 @@ def mix(layout: int, value: int) -> int:
 class Probe(Protocol):
     def layouts(self, arrays: list[Any]) -> Table: ...
 
-    def scan(self, owners: list[object], planned: list[object], arrays: list[Any], grads: int, found: Table) -> int:
+    def scan(
+        self, owners: list[object], planned: list[object], arrays: list[Any], grad_count: int, found: Table
+    ) -> int:
         """STALE unless `owners` are the `planned` objects and each array has the layout in `found[1]`.
 
         Otherwise it writes the addresses to `found[0]`, and gives the last index whose address moved, or UNMOVED.
-        The first `grads` arrays are only read, and may be None.
+        The first `grad_count` arrays are only read, and may be None.
         """
 
 
 def _scan(
-    describe: int, context: int, none: int, owners: int, planned: int, arrays: int, grads: int, found: Table
+    describe: int, context: int, none: int, owners: int, planned: int, arrays: int, grad_count: int, found: Table
 ) -> int:
     count, total = peek64(owners + _LENGTH_OFFSET), peek64(arrays + _LENGTH_OFFSET)
     if count != peek64(planned + _LENGTH_OFFSET) or total != found.shape[1]:
@@ -58,11 +62,11 @@ def _scan(
     moved, items = UNMOVED, peek64(arrays + _ITEMS_OFFSET)
     for at in range(total):
         array, before = peek64(items + 8 * at), found[0, at]
-        if array == none and at < grads:
+        if array == none and at < grad_count:
             found[0, at] = 0
         else:
-            layout = call64(describe, (array, context, found.ctypes.data + 8 * at, numba.int64(at >= grads)))
-            if grads < 0:
+            layout = call64(describe, (array, context, found.ctypes.data + 8 * at, numba.int64(at >= grad_count)))
+            if grad_count == _RECORD:
                 found[1, at] = layout
             elif layout != found[1, at]:
                 return STALE
@@ -84,13 +88,15 @@ class NativeProbe:
         self._describe, self._context = compile_cached(numba.cfunc, DESCRIBE_SIGNATURE, describe), context
         self._scan, self._fixed = _load_scan(), (self._describe.address, context.ctypes.data, id(None))
 
-    def scan(self, owners: list[object], planned: list[object], arrays: list[Any], grads: int, found: Table) -> int:
-        return self._scan(*self._fixed, id(owners), id(planned), id(arrays), grads, found)
+    def scan(
+        self, owners: list[object], planned: list[object], arrays: list[Any], grad_count: int, found: Table
+    ) -> int:
+        return self._scan(*self._fixed, id(owners), id(planned), id(arrays), grad_count, found)
 
     def record(self, arrays: list[Any]) -> Table:
-        """Addresses and layouts as they are. A negative `grads` makes the scan write them, not compare."""
+        """Addresses and layouts as they are."""
         found = np.zeros((2, len(arrays)), np.int64)
-        self.scan(arrays, arrays, arrays, -1, found)
+        self.scan(arrays, arrays, arrays, _RECORD, found)
         return found
 
     def layouts(self, arrays: list[Any]) -> Table:

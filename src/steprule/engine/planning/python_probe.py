@@ -17,14 +17,16 @@ class PythonProbe:
     def layouts(self, arrays: list[object]) -> Table:
         return np.array([self._describe(array, written=True)[1] for array in arrays], np.int64)
 
-    def scan(self, owners: list[object], planned: list[object], arrays: list[object], grads: int, found: Table) -> int:
+    def scan(
+        self, owners: list[object], planned: list[object], arrays: list[object], grad_count: int, found: Table
+    ) -> int:
         if list(map(id, owners)) != list(map(id, planned)) or len(arrays) != found.shape[1]:
             return STALE
         addresses, layouts = found.tolist()
         moved = UNMOVED
         for at, array in enumerate(arrays):
-            is_absent = array is None and at < grads
-            address, layout = (0, layouts[at]) if is_absent else self._describe(array, written=at >= grads)
+            is_absent = array is None and at < grad_count
+            address, layout = (0, layouts[at]) if is_absent else self._describe(array, written=at >= grad_count)
             if layout != layouts[at]:
                 return STALE
             if address != addresses[at]:

@@ -155,6 +155,13 @@ def test_schedule_free_continues_everywhere():
     assert_continues(first, [InTorch, InOptax, InKeras])
 
 
+def test_stock_optax_rprop_hands_over_its_step_sizes():
+    first = InOptax(START, lambda _: optax.rprop(0.01))
+    first.train(GRADS[:5])
+    state = first.export(steprule.optax.rprop(0.01)).parameters[0].state
+    assert_array_equal(state["step_size"], first.state[0].step_sizes["a"])
+
+
 def test_stock_optax_schedule_free_continues_in_torch():
     first = InOptax(START, lambda _: optax.contrib.schedule_free_adamw(0.01, 30))
     assert_continues(first, [InTorch], [steprule.optax.schedule_free_adamw(0.01, 30)])
@@ -284,7 +291,7 @@ def test_a_file_holds_the_whole_run_and_its_version(tmp_path):
     )
     with pytest.raises(ValueError, match="is a run of NAdam"):
         transfer.Run.load(path, LION)
-    np.savez(path, param_groups=json.dumps({"run_format_version": 2}))
+    np.savez(path, param_groups=json.dumps({"run_format_version": 3}))
     with pytest.raises(ValueError, match="upgrade steprule"):
         transfer.Run.load(path)
 

@@ -39,8 +39,8 @@ if BACKEND == "tensorflow":
 
 
 def skip_where_keras_is_wrong(name):
-    if name == "ScheduleFreeAdamW" and BACKEND == "torch":
-        pytest.skip("on torch, Keras's own step overwrites the old z before it reads it")
+    if name == "ScheduleFreeAdamW" and BACKEND != "jax":
+        pytest.skip("where variables change in place, Keras's own step overwrites the old z before it reads it")
 
 
 def train(optimizer, grads=GRADS, start=START, dtype="float32"):
@@ -137,7 +137,10 @@ def test_signatures_show_kerass_own_defaults(name):
 PAIRS = [(name, convention) for name in EXISTS for convention in EXISTS[name] if convention != "keras"]
 
 
-@pytest.mark.parametrize(("name", "convention"), PAIRS[:: 2 if BACKEND == "torch" else 7])
+ALWAYS = [("ASGD", "torch"), ("Rprop", "torch"), ("ScheduleFreeAdamW", "torch"), ("ScheduleFreeAdamW", "keras")]
+
+
+@pytest.mark.parametrize(("name", "convention"), sorted({*PAIRS[:: 2 if BACKEND == "torch" else 7], *ALWAYS}))
 def test_each_convention_matches_its_recurrence(name, convention):
     settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5, "eps": 1e-4}}.get(name, with_eps(name))
     settings = {**settings, "lr": 2**-7, "weight_decay": 0.1}

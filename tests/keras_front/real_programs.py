@@ -154,7 +154,8 @@ def test_each_class_is_kerass_own_but_inherits_no_step_from_it(name):
     optimizer, theirs = getattr(ours, name)(), getattr(stock, name)
     assert isinstance(optimizer, theirs)
     for method, function in inspect.getmembers(theirs, inspect.isfunction):
-        if function is not getattr(stock.Optimizer, method, None):
+        # Adafactor's `_rms` only computes a root mean square.
+        if function is not getattr(stock.Optimizer, method, None) and method != "_rms":
             assert getattr(optimizer, method).__module__.startswith("steprule.")
 
 

@@ -51,7 +51,7 @@ class StatefulOptimizer(ConfiguredOptimizer):
             return
         variables = list(variables)
         self._past_stock.build(variables)
-        settings, dtypes = {**self.settings(), "lr": self.learning_rate}, list(map(dtype_of, variables))
+        settings, dtypes = self.settings(), list(map(dtype_of, variables))
         variant = self.rule.variant(settings)
         held = Held(variant.switched_on, "float64" if "float64" in dtypes else "float32", [{} for _ in variables])
         for slot, at in state_order(variant, variables):

@@ -160,7 +160,7 @@ def radam(
     threshold: Number = None, *, nesterov: bool = False, convention: Convention = "optax",
 ) -> RuleTransformation:  # fmt: skip
     """Momentum alone for the first few steps, and then Adam with a warm-up of its own."""
-    form = {"eps_root": eps_root, "threshold": threshold, "nesterov": nesterov}
+    form: dict[str, Any] = {"eps_root": eps_root, "threshold": threshold, "nesterov": nesterov}
     return _moments("radam", convention, learning_rate, b1, b2, eps, **form)
 
 

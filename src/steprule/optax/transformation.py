@@ -122,7 +122,6 @@ class Stepper:
         for name in variant.switched_on:
             slot = self.rule.state[name]
             first = slot.first_value(self.settings)
-            first = first(jnp.zeros((), jnp.int32)) if callable(first) else first
             if name in shared:
                 scalars[slot.key] = jnp.asarray(first, _scalar_dtype())
             else:

@@ -95,6 +95,19 @@ def test_schedule_free_and_its_average_match_optax(x64, arguments):
     assert_allclose(ours.averaged_params(*results[0]), expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("name", ["schedule_free_adamw", "asgd"])
+def test_the_average_of_16_bit_weights_is_the_float32_runs(name):
+    averages, transformation = [], getattr(ours, name)(1e-3)
+    for dtype in (jnp.bfloat16, jnp.float32):
+        params = {"w": jnp.asarray(START, jnp.bfloat16).astype(dtype), "b": jnp.ones(24)}
+        state, update = transformation.init(params), jax.jit(transformation.update)
+        for grad in GRADS[:30]:
+            updates, state = update({"w": grad, "b": grad}, state, params)
+            params = optax.apply_updates(params, updates)
+        averages.append(ours.averaged_params(transformation, state, params)["w"])
+    assert_array_equal(averages[0], averages[1].astype(jnp.bfloat16))
+
+
 def test_rprop_has_optaxs_step_sizes_but_takes_each_step_at_once():
     grads, states = jnp.asarray([[1.0], [2.0], [-1.0], [-1.0]]), []
     assert_allclose(train(ours.rprop(1.0), jnp.zeros(1), grads), -1 - 1.2 + 0 + 0.6, rtol=1e-6)

@@ -99,9 +99,9 @@ def test_compact_state_travels_as_far_as_plain_state(name, state_dtype):
 
 
 @pytest.mark.parametrize(("dtype", "state_dtype"), [(torch.float32, "bfloat16"), (torch.bfloat16, "int8")], ids=str)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "SparseAdam"])
 def test_each_resumes_bit_for_bit(name, dtype, state_dtype):
-    source = getattr(optim, name)([randn(17, 128, dtype=dtype)], state_dtype=state_dtype)
+    source = getattr(optim, name)([randn(17, 128, dtype=dtype)], state_dtype=state_dtype, lazy=False)
     target = getattr(optim, name)([weight.clone() for weight in run(source, 6)])
     target.load_state_dict(source.state_dict())
     assert_identical(run(target, 2, 6), run(source, 2, 6))

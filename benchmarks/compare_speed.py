@@ -43,7 +43,7 @@ def workers(folder: Path, options: str) -> None:
 def resume(folder: Path, options: str) -> None:
     timed(folder, options)
     count = len(runs_in(folder))
-    for path in (folder / "results.json", folder / "report.html", next(folder.glob("runs/*-tuned-*"))):
+    for path in (folder / "results.json", folder / "report.html", next(folder.glob("runs/*-1-0.json"))):
         path.unlink()
     first, again = (timed(folder, options) for _ in range(2))
     print(f"{count:,} runs: resumed and reported in {first:.1f} s; again on the finished folder: {again:.2f} s")
@@ -53,7 +53,7 @@ BENCHMARKS = {
     "digits": (digits, "digits --optimizers adam,nadam --preset quick --workers 2"),
     "workers-quick": (workers, "digits --preset quick --steps 18000"),
     "workers-standard": (workers, "digits --preset standard --steps 18000"),
-    "resume": (resume, "digits --optimizers paper --preset thorough --trials 203 --seeds 10 --steps 2"),
+    "resume": (resume, "digits --optimizers paper --preset thorough --margin 0 --steps 2"),
 }
 
 

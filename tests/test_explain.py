@@ -7,6 +7,8 @@ from recurrences import EXISTS, Recurrence, rough_gradients
 
 from steprule import RULES, recurrence
 from steprule.cli import main
+from steprule.compare import Entrant
+from steprule.compare.design.catalogue import built_in
 
 
 def explain(capsys, *words):
@@ -49,3 +51,10 @@ def test_one_convention_can_be_picked_where_it_exists(capsys):
 def test_the_docs_hold_the_current_tables(capsys):
     page = (Path(__file__).parents[1] / "docs" / "conventions.md").read_text(encoding="utf-8")
     assert page.endswith(explain(capsys, "all", "--markdown")), "end the page with `steprule explain all --markdown`"
+
+
+@pytest.mark.parametrize("name", built_in())
+def test_every_name_that_compare_takes_is_explained(capsys, name):
+    entrant = Entrant(name, name)
+    shown = explain(capsys, name, "--convention", "torch")
+    assert all(line in shown for line in recurrence(entrant.rule, **entrant.arguments({})).splitlines())

@@ -42,7 +42,7 @@ def test_a_gif_is_animated(tmp_path, monkeypatch):
     ("words", "message"),
     [
         ("--surfaces hill", "Unknown surface 'hill'"),
-        ("--optimizers lion", "Unknown optimizer 'lion'"),
+        ("--optimizers adma", "Unknown optimizer 'adma'"),
         ("--steps 1000000", "from 1 to 100,000"),
         ("--lr nan", "above zero"),
         ("--out paths.mp4", "Choose from .png"),
@@ -54,3 +54,10 @@ def test_bad_options_are_named(tmp_path, monkeypatch, capsys, words, message):
     assert main(["paths", *words.split()]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("steps", [10, 180])
+def test_a_path_that_is_still_finite_is_called_diverged_too(tmp_path, capsys, steps):
+    words = f"paths --surfaces bowl --optimizers sgd --lr 4 --steps {steps} --out {tmp_path / 'paths.png'}"
+    assert main(words.split()) == 0
+    assert capsys.readouterr().out.splitlines()[1].split() == ["sgd", "diverged"]

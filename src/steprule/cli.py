@@ -1,6 +1,7 @@
 """The command line. A command is a module with `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,13 +9,16 @@ from importlib import import_module
 
 COMMANDS = {
     "bench": ("steprule.bench.command", "step times on this machine beside the installed peers"),
-    "compare": ("steprule.compare.command", "which optimizer is best for a task, and whether the difference is real"),
+    "compare": ("steprule.compare.command", "which optimizer to use for a task, and with which settings"),
     "explain": ("steprule.explain", "an optimizer's recurrence and defaults in each convention"),
     "paths": ("steprule.paths", "a picture of how the optimizers cross a surface"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Not every terminal has every character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="steprule", description="Fused, exact adaptive gradient optimizers.")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -11,18 +11,26 @@ from steprule.rules.settings import CONVENTIONS
 
 _LEGEND = "p is the weight, g its gradient, and t the update number from 1. A prime marks a new value."
 _DECAY = {True: "decoupled", False: "added to g"}
+# Names that `compare` and `paths` give to a rule with some settings fixed.
+_ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "momentum": ("sgd", {"momentum": 0.9}),
+    "nag": ("sgd", {"momentum": 0.9, "nesterov": True}),
+    "adamax0": ("adamax", {"betas": (0.0, 0.999)}),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = [*RULES, *_ALIASES]
     parser.add_argument(
-        "name", type=str.lower, choices=[*RULES, "all"], metavar="NAME", help=f"{', '.join(RULES)} or all"
+        "name", type=str.lower, choices=[*names, "all"], metavar="NAME", help=f"{', '.join(names)} or all"
     )
     parser.add_argument("--convention", choices=list(CONVENTIONS), help="show only this one")
     parser.add_argument("--markdown", action="store_true", help="print Markdown tables")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    rules = list(RULES.values()) if arguments.name == "all" else [RULES[arguments.name]]
+    name, fixed = _ALIASES.get(arguments.name, (arguments.name, {}))
+    rules = list(RULES.values()) if name == "all" else [RULES[name]]
     if arguments.convention:
         try:
             rules[0].settings(arguments.convention, {})
@@ -30,37 +38,42 @@ def run(arguments: argparse.Namespace) -> int:
             raise SystemExit(f"steprule explain: {error}") from None
     write = markdown if arguments.markdown else text
     shown = [rule for rule in rules if arguments.convention in (None, *rule.conventions)]
-    print("\n\n".join([_LEGEND, *(write(rule, arguments.convention) for rule in shown)]))
+    print("\n\n".join([_LEGEND, *(write(rule, arguments.convention, **fixed) for rule in shown)]))
     return 0
 
 
-def text(rule: Rule, convention: str | None = None) -> str:
+def text(rule: Rule, convention: str | None = None, **fixed: Any) -> str:
     conventions = [convention] if convention else list(rule.conventions)
-    rows = _defaults(rule, conventions)
+    rows = _defaults(rule, conventions, fixed)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rule.name, "", *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    for heading, formulas in _recurrences(rule, conventions):
+    lines = [_title(rule, fixed), "", *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    for heading, formulas in _recurrences(rule, conventions, fixed):
         lines += ["", f"  {heading}:", *(f"    {formula}" for formula in formulas)]
     return "\n".join(lines)
 
 
-def markdown(rule: Rule, convention: str | None = None) -> str:
+def markdown(rule: Rule, convention: str | None = None, **fixed: Any) -> str:
     conventions = [convention] if convention else list(rule.conventions)
     recurrences = [
         [heading, "<br>".join(f"`{formula}`" for formula in formulas)]
-        for heading, formulas in _recurrences(rule, conventions)
+        for heading, formulas in _recurrences(rule, conventions, fixed)
     ]
-    tables = _table(_defaults(rule, conventions)), _table([["In", "Recurrence"], *recurrences])
-    return "\n\n".join([f"### {rule.name}", *tables])
+    tables = _table(_defaults(rule, conventions, fixed)), _table([["In", "Recurrence"], *recurrences])
+    return "\n\n".join([f"### {_title(rule, fixed)}", *tables])
+
+
+def _title(rule: Rule, fixed: Mapping[str, Any]) -> str:
+    settings = " and ".join(f"{name}={value}" for name, value in fixed.items())
+    return f"{rule.name} with {settings}" if fixed else rule.name
 
 
 def _table(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
-def _defaults(rule: Rule, conventions: list[str]) -> list[list[str]]:
+def _defaults(rule: Rule, conventions: list[str], fixed: Mapping[str, Any]) -> list[list[str]]:
     """A header, and a row for each convention. Settings that are off in all of them are left out."""
-    all_settings = [rule.settings(convention, {}) for convention in conventions]
+    all_settings = [rule.settings(convention, fixed) for convention in conventions]
     names = [name for name in rule.numbers if name == "lr" or any(settings[name] for settings in all_settings)]
     rows = [
         [
@@ -87,14 +100,14 @@ def _variants(rule: Rule) -> Iterator[dict[str, Any]]:
             yield {**{str(buffer): 0.9 for buffer in buffers if buffer in rule.numbers}, name: True}
 
 
-def _recurrences(rule: Rule, conventions: list[str]) -> Iterator[tuple[str, list[str]]]:
+def _recurrences(rule: Rule, conventions: list[str], fixed: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
     """Lines that all conventions share come first. An option shows only the lines that it changes."""
-    usual = {convention: recurrence(rule, convention).splitlines() for convention in conventions}
+    usual = {convention: recurrence(rule, convention, **fixed).splitlines() for convention in conventions}
     common = [line for line in usual[conventions[0]] if all(line in lines for lines in usual.values())]
     if common:
         yield "every convention" if len(conventions) > 1 else conventions[0], common
     yield from _grouped({name: _without(lines, common) for name, lines in usual.items()}, "")
-    for variant in _variants(rule):
+    for variant in () if fixed else _variants(rule):
         changed = {}
         for convention in conventions:
             # The rule's own check says where an option does not exist.

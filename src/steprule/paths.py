@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 import steprule.numpy
-from steprule.compare.entrants import BUILT_IN, Entrant, load_entrants, parse_entries
+from steprule.compare.design.catalogue import built_in
+from steprule.compare.design.entrants import Entrant, load_entrants, parse_entries
+from steprule.compare.design.plan import MAX_ENTRANTS, choose
 from steprule.compare.errors import StudyError, TaskError
-from steprule.compare.plan import MAX_ENTRANTS, choose
 from steprule.extras import needs_extra
 
 with needs_extra("compare"):
@@ -39,6 +40,12 @@ class Surface:
     # SGD's step grows with the slope and the others' does not, so one rate cannot suit both kinds.
     sgd_rate: float
     adaptive_rate: float
+
+    @np.errstate(all="ignore")
+    def is_left_by(self, path: np.ndarray) -> bool:
+        """Whether a path has diverged: it ends higher than any corner of the picture, or at no number."""
+        corners = np.meshgrid(self.window[:2], self.window[2:])
+        return not self.height(*path[-1]) <= self.height(*corners).max()
 
 
 SURFACES = {
@@ -104,10 +111,12 @@ def draw(paths: dict[str, dict[str, np.ndarray]], out: Path) -> None:
         _draw_surface(axes, SURFACES[name], len(next(iter(by_optimizer.values()))) - 1)
         for rank, (label, path) in enumerate(by_optimizer.items()):
             style = "-o" if rank < 10 else "--s"  # the colours repeat after ten
+            # Beyond this, the arithmetic of drawing overflows.
+            shown = np.where(np.abs(path) < 1e100, path, np.nan)
             (line,) = axes.plot(
-                *path.T, style, label=label, linewidth=1.3, markevery=[-1], markeredgecolor="white", markersize=8
+                *shown.T, style, label=label, linewidth=1.3, markevery=[-1], markeredgecolor="white", markersize=8
             )
-            lines.append((line, path))
+            lines.append((line, shown))
     legend = figure.legend(
         handles=axes.lines[-len(by_optimizer) :], loc="outside lower center", ncols=2 + 2 * len(paths), frameon=False
     )
@@ -142,7 +151,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default="sgd,momentum,adagrad,rmsprop,adam,nadam",
         metavar="NAMES",
-        help=f"NAME[:CONVENTION], separated by commas (default: %(default)s). Names: {', '.join(BUILT_IN)}",
+        help=f"NAME[:CONVENTION], separated by commas (default: %(default)s). Names: {', '.join(built_in())}",
     )
     parser.add_argument("--surfaces", default=",".join(SURFACES), metavar="NAMES", help="default: %(default)s")
     parser.add_argument("--steps", type=int, help="default: each surface's own")
@@ -182,12 +191,12 @@ def _check(arguments: argparse.Namespace) -> None:
         raise StudyError(f"--lr must be above zero, not {arguments.lr}.")
 
 
-@np.errstate(all="ignore")
 def _final_heights(paths: dict[str, dict[str, np.ndarray]]) -> str:
     rows = {"Final height": list(paths)}
     for name, by_optimizer in paths.items():
         for label, path in by_optimizer.items():
-            height = SURFACES[name].height(*path[-1])
-            rows.setdefault(label, []).append(f"{height:.2g}" if np.isfinite(height) else "diverged")
+            surface = SURFACES[name]
+            cell = "diverged" if surface.is_left_by(path) else f"{surface.height(*path[-1]):.2g}"
+            rows.setdefault(label, []).append(cell)
     width = max(map(len, rows))
     return "\n".join(f"{label:{width}}" + "".join(f"{cell:>12}" for cell in cells) for label, cells in rows.items())

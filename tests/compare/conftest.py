@@ -4,13 +4,14 @@ import hashlib
 import numpy as np
 import pytest
 
-from steprule.compare import datasets, report
+from steprule.compare import datasets
+from steprule.compare.reporting import page
 
 
 @pytest.fixture
 def no_charts(monkeypatch):
     """Drawing takes most of a small study's time, and test_report.py covers it."""
-    monkeypatch.setattr(report, "render", lambda results: "")
+    monkeypatch.setattr(page, "render", lambda results: "")
 
 
 @pytest.fixture

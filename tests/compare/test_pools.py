@@ -10,9 +10,10 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
-from compare.toy_tasks import saved_metrics, start, study, wait_for
+from compare.toy_tasks import saved_metrics, scripted, start, study, wait_for
 
 from steprule.cli import main
+from steprule.compare import StudyError, TaskError
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -41,7 +42,6 @@ def task(trial):
     trial.report(trial.steps, val_loss=weights @ weights)
 """
 OPTIONS = ["--optimizers", "adam,", "adamw", "--steps", "20", "--trials", "4", "--seeds", "3", "--seed", "1"]
-RUNS, TUNING_RUNS = 20, 8
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +58,11 @@ def serial(task, tmp_path, no_charts):
     return saved_metrics(tmp_path / "serial")
 
 
+def first_runs(serial):
+    """How many runs come before the first round."""
+    return sum(run_id.split("-")[1] == "0" for run_id, *_ in serial[0])
+
+
 @pytest.mark.parametrize("strike", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_a_stopped_study_goes_on_and_repeats_no_finished_run(task, serial, tmp_path, monkeypatch, capsys, strike):
     out, log = tmp_path / "out", tmp_path / "log"
@@ -68,7 +73,7 @@ def test_a_stopped_study_goes_on_and_repeats_no_finished_run(task, serial, tmp_p
         # A shell's background jobs, and so perhaps these tests, ignore Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    wait_for(lambda: len(list(out.glob("runs/*.json"))) == TUNING_RUNS, process)
+    wait_for(lambda: len(list(out.glob("runs/*.json"))) == first_runs(serial), process)
     assert main([*words, "--workers", "0"]) == 2
     assert "Another process is writing" in capsys.readouterr().err
     process.send_signal(strike)
@@ -80,11 +85,8 @@ def test_a_stopped_study_goes_on_and_repeats_no_finished_run(task, serial, tmp_p
     monkeypatch.setenv("LOG", str(log))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert main([*words, "--workers", "0"]) == 0
-    assert (
-        f"{RUNS} runs of 20 steps: 8 to tune, 6 on fresh seeds and 6 at default settings. 8 are done."
-        in capsys.readouterr().out
-    )
-    assert len(log.read_text().splitlines()) == RUNS - TUNING_RUNS
+    assert f" {first_runs(serial)} are done." in capsys.readouterr().err
+    assert len(log.read_text().splitlines()) == len(serial[0]) - first_runs(serial)
     assert saved_metrics(out) == serial
 
 
@@ -95,10 +97,9 @@ def test_parallel_workers_have_one_thread_each_and_a_dead_one_is_replaced(task, 
     with ThreadPoolExecutor() as background:
         running = background.submit(main, ["compare", task, *OPTIONS, "--workers", "2", "--out", str(tmp_path / "out")])
         try:
-            # Both workers are at the gate once two runs have begun after the tuning.
-            wait_for(lambda: running.done() or (log.exists() and log.read_text().count("\n") == TUNING_RUNS + 2))
-            stalled = {int(line.split()[0]) for line in log.read_text().splitlines()[-2:]}
-            psutil.Process(stalled.pop()).kill()
+            # Both workers are at the gate once the first round has reached the second entrant.
+            wait_for(lambda: running.done() or (log.exists() and log.read_text().count("\n") == first_runs(serial) + 4))
+            psutil.Process(int(log.read_text().splitlines()[-1].split()[0])).kill()
         finally:
             gate.touch()
         assert running.result() == 0
@@ -159,3 +160,22 @@ def test_an_exception_in_a_worker_is_shown_with_its_traceback(tmp_path, capsys):
     shown = capsys.readouterr().err
     assert 'bad.py", line 2, in task' in shown
     assert "KeyError: 'no such column'" in shown
+
+
+def test_each_worker_sees_its_own_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
+
+    def task(trial):
+        trial.optimizer.optax()
+        trial.report(1, val_loss=1, device=int(os.environ["CUDA_VISIBLE_DEVICES"]), process=os.getpid())
+
+    result = study(task, [scripted("any", None)], tmp_path, workers=None, gpus="0, 2")
+    pairs = {(run["metrics"]["device"], run["metrics"]["process"]) for run in result.results["runs"]}
+    assert sorted(device for device, _ in pairs) == [4, 7]
+    with pytest.raises(StudyError, match="no GPU 3: CUDA_VISIBLE_DEVICES shows 3"):
+        study(task, "adam", tmp_path, workers=None, gpus=[3])
+
+
+def test_a_run_that_keeps_killing_its_worker_stops_the_study(tmp_path):
+    with pytest.raises(TaskError, match="A worker died 3 times on adam"):
+        study(lambda trial: os._exit(1), "adam", tmp_path, workers=1)

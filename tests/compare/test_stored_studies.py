@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import steprule
-from steprule.compare import StudyError
+from steprule.compare import Entrant, StudyError
 
 BOWL = {"task": "bowl.py:task", "optimizers": "adam,sgd", "steps": 20, "trials": 4, "seeds": 3}
 STORED = {
@@ -78,4 +78,54 @@ def test_changed_code_is_refused(name):
     before = contents(name)
     with pytest.raises(StudyError, match=r"the task code changed: bowl\.py"):
         reopen(name)
+    assert contents(name) == before
+
+
+def test_a_finished_study_warns_of_tuning_luck_and_can_be_drawn_again():
+    Path("ptb/report.html").unlink()
+    study = reopen("ptb")
+    for shown in (str(study), study.report.read_text("utf-8")):
+        assert "may be luck in tuning" in shown
+        assert "-39.5% [-51.1%, -25.1%]" in shown
+    assert study.best is None
+
+
+def test_a_finished_study_keeps_its_margin_when_none_is_given():
+    assert reopen("finished", margin=None).results["plan"]["margin"] == 0.05
+
+
+def test_a_finished_study_grows_without_losing_its_results():
+    before = contents("finished")
+    study = reopen("finished", optimizers="adam,sgd,nag")
+    assert len(study.results["entrants"]) == 3
+    assert sum(run["phase"] == "earlier" for run in study.results["runs"]) == 20
+    for old, new in {"results.json": "results.format1.json", "report.html": "report.format1.html"}.items():
+        assert Path("finished", new).read_bytes() == before[Path("finished", old)]
+    assert reopen("finished", optimizers="adam,sgd,nag").results == study.results
+
+
+def test_earlier_runs_shape_the_tuning_but_are_no_evidence():
+    resumed = reopen("unfinished").results
+    fresh = steprule.compare(**BOWL, out="fresh", workers=0, quiet=True).results
+    assert [own["settings"] for own in resumed["entrants"]] != [own["settings"] for own in fresh["entrants"]]
+    assert [own["rounds"] for own in resumed["entrants"]] == [[1, 2, 3]] * 2
+    seeds = [
+        {run["seeds"]["weights"] for run in resumed["runs"] if run["phase"] == kind} for kind in ("earlier", "centre")
+    ]
+    assert set.isdisjoint(*seeds)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("finished", {"trials": 5}, "trials was 4 and is now 5"),
+        ("ptb", {"steps": 600}, "steps was 500 and is now 600"),
+        ("finished", {"optimizers": [Entrant("adam", "adam", settings={"eps": 0.1})]}, "an optimizer changed: adam"),
+        ("finished", {"metric": "error"}, "lack val_error"),
+    ],
+)
+def test_another_plan_is_refused(name, changes, message):
+    before = contents(name)
+    with pytest.raises(StudyError, match=message):
+        reopen(name, **changes)
     assert contents(name) == before

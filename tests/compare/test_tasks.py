@@ -1,6 +1,7 @@
 """The built-in tasks, the README's example, and a task in each framework."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def fixed_rate(name, optimizer, lr=0.01, convention="optax"):
 
 
 def tuned_metrics(result):
-    return {entrant["name"]: entrant["tuned"]["metrics"] for entrant in result.results["entrants"]}
+    return {entrant["name"]: entrant["metrics"] for entrant in result.results["entrants"]}
 
 
 def test_digits_gradients_match_finite_differences():
@@ -37,7 +38,7 @@ def test_digits_gradients_match_finite_differences():
 
 
 def test_the_papers_nine_optimizers_learn_digits_and_all_differ(tmp_path):
-    metrics = tuned_metrics(study(" Digits", "paper", tmp_path, steps=60, trials=4, seeds=2))
+    metrics = tuned_metrics(study(" Digits", "paper", tmp_path, steps=60, seeds=2))
     assert len({found["test_loss"] for found in metrics.values()}) == 9
     assert max(found["test_error"] for found in metrics.values()) < 0.3
 
@@ -58,7 +59,7 @@ def test_the_papers_tasks_learn_with_paired_runs(data, tmp_path, monkeypatch, ta
     results = study(task, entrants, tmp_path / "out", size=size, data=data, steps=steps, **ONE_SETTING).results
     assert results["scored_on"].startswith("test_")
     assert results["pairing"] == {"weights": "held", "batches": "held"}
-    assert results["entrants"][0]["tuned"]["mean"] < bound
+    assert results["entrants"][0]["mean"] < bound
 
 
 def test_the_full_sizes_are_the_standard_models():
@@ -84,7 +85,8 @@ def test_the_readme_example(tmp_path, capsys):
         == 0
     )
     shown = capsys.readouterr().out
-    assert shown.startswith("36 runs of 30 steps")
+    assert shown.startswith("Use ")
+    assert "steprule.torch." in shown
     assert "Judged on validation loss" in shown
 
 
@@ -148,5 +150,68 @@ def test_a_third_party_optimizer_enters_from_a_file_and_shares_the_weight_decay(
         "import torch\nfrom steprule.compare import Entrant\n"
         "Stock = Entrant('stock', torch.optim.AdamW, space={'lr': (1e-5, 0.1)})\n"
     )
-    metrics = tuned_metrics(study(torch_task, f"adam, {tmp_path}/peers.py:Stock", tmp_path / "out"))
+    entrants = [Entrant("adam", "adam", space={"lr": (1e-5, 0.1)}), f"{tmp_path}/peers.py:Stock"]
+    metrics = tuned_metrics(study(torch_task, entrants, tmp_path / "out"))
     assert metrics["Stock"] == pytest.approx(metrics["adam"], rel=1e-5)
+
+
+@pytest.mark.parametrize(("library", "steps"), [("keras", 1), ("lightning", 10), ("jax", 10)])
+def test_the_worked_tasks_learn_with_paired_runs(tmp_path, library, steps):
+    pytest.importorskip(library)
+    task = f"{EXAMPLE.with_name(f'compare_{library}.py')}:task"
+    tune = {"warmup": (1, 2)} if library == "lightning" else None
+    result = study(task, [fixed_rate("adam", "adam", 0.03)], tmp_path, steps=steps, tune=tune, **ONE_SETTING)
+    assert result.results["pairing"] == {"weights": "held", "batches": "held"}
+    assert result.results["entrants"][0]["mean"] < 2.2  # guessing gives 2.3
+    assert "never used" not in str(result)
+
+
+def first_step(framework, optimizer, weights):
+    """The weights after a step of a pasted optimizer along the tasks' gradient."""
+    if framework == "torch":
+        weights.grad = 2 * weights.detach()
+        optimizer.step()
+        return weights.detach().numpy()
+    if framework == "numpy":
+        optimizer.step([2 * weights])
+        return weights
+    if framework == "optax":
+        return weights + optimizer.update(2 * weights, optimizer.init(weights), weights)[0]
+    optimizer.apply([2 * weights], [weights])
+    return weights.numpy()
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch", "optax", "keras"])
+def test_the_answer_runs_as_pasted_and_counts_its_state(tmp_path, framework):
+    library = pytest.importorskip(framework)
+    entrant = Entrant("mine", "adamw", space={"lr": (0.1, 0.3), "beta1": (0.5, 0.9)}, convention="textbook")
+    result = study(globals()[f"{framework}_task"], [entrant], tmp_path, steps=1, weight_decay=0.5, **ONE_SETTING)
+    weights = np.array([1, -2, 3], np.float32)
+    if framework in ("torch", "keras"):
+        weights = library.tensor(weights, requires_grad=True) if framework == "torch" else library.Variable(weights)
+    namespace = {"params": [weights], "model": SimpleNamespace(parameters=lambda: [weights])}
+    exec(result.code, namespace)
+    assert f"steprule.{framework}." in result.code
+    assert f"betas=({result.settings['beta1']}, 0.999)" in result.code
+    # Adam's first step has the length of the rate.
+    lr = result.settings["lr"]
+    expected = np.array([1, -2, 3]) * (1 - 0.5 * lr) - lr * np.array([1, -1, 1])
+    assert np.asarray(first_step(framework, namespace["optimizer"], weights)) == pytest.approx(expected, abs=1e-3)
+    # Two moments of three numbers, and a counter or two.
+    assert 24 <= result.results["entrants"][0]["state_bytes"] <= 40
+
+
+def test_a_pasted_third_party_optimizer_has_the_tasks_keywords(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def task(trial):
+        weights = torch.ones(1, requires_grad=True)
+        trial.optimizer.torch([weights], eps=trial.settings["eps"], foreach=False)
+        trial.report(1, val_loss=np.log10(trial.settings["eps"] / 1e-5) ** 2)
+
+    entrant = Entrant("stock", torch.optim.RAdam, space={"lr": (1e-5, 0.1)})
+    result = study(task, [entrant], tmp_path, tune={"eps": (1e-8, 1e-3)})
+    exec(result.code, namespace := {"model": torch.nn.Linear(1, 1)})
+    assert result.code.startswith("from torch.optim import RAdam\n")
+    assert namespace["optimizer"].defaults["foreach"] is False
+    assert namespace["optimizer"].defaults["eps"] == namespace["task_settings"]["eps"] == result.settings["task.eps"]

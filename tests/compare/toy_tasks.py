@@ -36,7 +36,25 @@ def read_script(trial):
 
 
 def noise(trial, stream=0):
-    return np.random.default_rng([trial.seeds.weights, stream]).normal()
+    return np.random.default_rng([trial.seeds.batches, stream]).normal()
+
+
+def valley(name, floor, spread=0.01, best=1e-2):
+    """A scripted entrant whose loss is a parabola in the log of the rate, plus noise for each seed."""
+    stream = sum(name.encode())
+    return scripted(name, lambda lr, trial: floor + np.log10(lr / best) ** 2 / 4 + spread * noise(trial, stream))
+
+
+def runs(result, entrant, *phases):
+    return [run for run in result.results["runs"] if run["entrant"] == entrant and run["phase"] in phases]
+
+
+def by_name(result):
+    return {entrant["name"]: entrant for entrant in result.results["entrants"]}
+
+
+def run_files(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("runs/*.json")}
 
 
 def study(task, optimizers, out, **options):
@@ -47,7 +65,7 @@ def saved_metrics(folder):
     """All that a study found, without the times and versions."""
     results = json.loads((Path(folder) / "results.json").read_text())
     runs = [(run["id"], run["settings"], run["seeds"], run["metrics"], run["hashes"]) for run in results["runs"]]
-    return runs, results["comparisons"], results["entrants"]
+    return runs, results["comparisons"], results["answer"]
 
 
 def start(*words, **options):

@@ -1,4 +1,4 @@
-"""Which optimizer is best for a task, and whether the difference is real.
+"""Which optimizer to use for a task, with which settings, and how sure that is.
 
 Call the module itself, `steprule.compare(task, "adam,nadam")`, or its function `compare`.
 """
@@ -6,10 +6,11 @@ Call the module itself, `steprule.compare(task, "adam,nadam")`, or its function 
 import sys
 from types import ModuleType
 
-from steprule.compare.entrants import Entrant, Range
+from steprule.compare.design.entrants import Entrant
+from steprule.compare.design.ranges import Range
 from steprule.compare.errors import StudyError, TaskError
+from steprule.compare.running.trial import Trial
 from steprule.compare.study import Study, compare
-from steprule.compare.trial import Trial
 
 __all__ = ["Entrant", "Range", "Study", "StudyError", "TaskError", "Trial", "compare"]
 

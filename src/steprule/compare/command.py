@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from steprule.compare.entrants import BUILT_IN, SETS
+from steprule.compare.design.catalogue import SETS, built_in
+from steprule.compare.design.plan import PRESETS
 from steprule.compare.errors import StudyError, TaskError
-from steprule.compare.plan import PRESETS
 from steprule.compare.study import compare
 from steprule.compare.tasks import BUILT_IN_TASKS
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="NAMES",
         help=f"NAME[:CONVENTION] or FILE.py:ENTRANT, separated by commas (default: adam,nadam). "
-        f"Names: {', '.join(BUILT_IN)}; or the set {', '.join(SETS)}",
+        f"Names: {', '.join(built_in())}; or the set {', '.join(SETS)}",
     )
     parser.add_argument("--out", metavar="FOLDER", help="where runs, results and the report go (default: study)")
     parser.add_argument("--quiet", action="store_true", help="print nothing but errors")
@@ -32,37 +32,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     plan("--metric", metavar="NAME", help="choose on val_NAME, and judge on test_NAME if reported (default: loss)")
     plan("--goal", help="min or max; known for loss, error, perplexity and accuracy")
     plan("--log-scale", action=argparse.BooleanOptionalAction, help="compare ratios (default for perplexity)")
-    plan("--margin", type=float, help="the smallest difference that matters; on a log scale, 0.01 is 1%%")
-    plan("--trials", type=int, help="tuning trials for each optimizer, in place of the preset's")
-    plan("--searches", type=int, help="independent searches, in place of the preset's")
-    plan("--seeds", type=int, help="fresh seeds for each search, in place of the preset's")
-    plan("--widen", type=int, metavar="N", help="N more decades of learning rate each way, and 2^N times the trials")
+    plan(
+        "--margin",
+        type=float,
+        help="the smallest difference that matters; on a log scale, 0.01 is 1%% (default: 1%% of the best score)",
+    )
+    plan("--trials", type=int, help="first learning rates for each optimizer, in place of the preset's")
+    plan("--seeds", type=int, help="the most rounds, each on a fresh seed, in place of the preset's")
+    plan("--searches", type=int, help="multiplies the rounds (default: 1)")
+    plan("--widen", type=int, metavar="N", help="start with N more decades each way in built-in ranges of rates")
     plan("--seed", type=int, help="the seed of all other seeds (default: 0)")
-    plan("--weight-decay", type=float, help="shared by all optimizers (default: 0)")
-    plan("--decay-form", help="decoupled (default) or coupled")
+    plan("--weight-decay", type=_decay, help="a number for all (default: 0); or tune, or LOW:HIGH, to tune it for each")
+    plan("--decay-form", help="decoupled, coupled or own (default: own if it is tuned, and otherwise decoupled)")
+    plan(
+        "--tune",
+        nargs="+",
+        action="extend",
+        type=_setting,
+        metavar="NAME=LOW:HIGH",
+        help="the task's own settings, which it reads from trial.settings",
+    )
 
-    built_in = parser.add_argument_group("the paper's tasks").add_argument
-    built_in("--size", help="reduced (default) or full")
-    built_in("--data", metavar="FOLDER", help="read the data from here instead of downloading it")
+    paper = parser.add_argument_group("the paper's tasks").add_argument
+    paper("--size", help="reduced (default) or full")
+    paper("--data", metavar="FOLDER", help="read the data from here instead of downloading it")
 
     machines = parser.add_argument_group("machines").add_argument
     machines("--workers", type=int, help="processes on this machine (default: fill the cores); 0 runs in this one")
     machines("--threads", type=int, help="threads for each run (default: 1)")
+    machines("--gpus", metavar="NUMBERS", help="such as 0,1: a worker for each, which sees that device alone")
     machines("--scheduler", metavar="ADDRESS", help="run on the Dask cluster with this scheduler")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    options = {key: value for key, value in vars(arguments).items() if key != "command"}
+    options["tune"] = dict(options.get("tune", ()))
     try:
-        compare(**{key: value for key, value in vars(arguments).items() if key != "command"})
+        compare(**options)
     except (StudyError, ImportError) as error:
         return _fail(str(error), 2)
     except TaskError as error:
         return _fail(str(error), 1)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         return _fail(f"{error}. {_RESUME}", 1)
     except KeyboardInterrupt:
         return _fail(f"Stopped. {_RESUME}", 130)
     return 0
+
+
+def _pair(text: str) -> tuple[float, ...]:
+    """Ends that are written as integers stay integers."""
+    try:
+        low, high = (int(end) if end.strip().lstrip("-").isdecimal() else float(end) for end in text.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range. Write LOW:HIGH, as in 0.001:0.1") from None
+    return low, high
+
+
+def _decay(text: str) -> float | tuple[float, ...] | str:
+    if ":" in text:
+        return _pair(text)
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _setting(text: str) -> tuple[str, tuple[float, ...]]:
+    name, _, span = text.partition("=")
+    if not name.strip() or not span:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a setting. Write NAME=LOW:HIGH, as in batch=16:256")
+    return name.strip(), _pair(span)
 
 
 def _fail(message: str, status: int) -> int:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from steprule.compare.datasets import Folder
+from steprule.compare.design.plan import choose
 from steprule.compare.errors import StudyError
-from steprule.compare.fingerprint import code_fingerprints, file_fingerprints
-from steprule.compare.plan import choose
-from steprule.compare.trial import Trial
-from steprule.compare.usercode import parse_reference
+from steprule.compare.running.trial import Trial
+from steprule.compare.usercode.fingerprint import code_fingerprints, file_fingerprints
+from steprule.compare.usercode.loading import parse_reference
 
 Task = Callable[[Trial], Any]
 
@@ -25,7 +25,9 @@ class TaskSource:
     load: Callable[[], Task]
     steps: int = 1000
     metric: str = "loss"
-    margin: float = 0.0
+    margin: float | None = None
+    script: Path | None = None
+    built_in: bool = False
 
 
 class _BuiltIn(NamedTuple):
@@ -34,12 +36,14 @@ class _BuiltIn(NamedTuple):
     steps_by_size: dict[str, int]
 
 
+# Raise this when a change to a built-in task changes its results, so that no study mixes old runs with new.
+REVISION = 1
 # Each has a module here with `prepare(size, folder)`, which returns the task.
 BUILT_IN_TASKS = {
     "digits": _BuiltIn("loss", 0.01, {"full": 1000}),
     "word2vec": _BuiltIn("loss", 0.02, {"reduced": 4000, "full": 100_000}),
     "mnist": _BuiltIn("error", 0.002, {"reduced": 400, "full": 8590}),  # 10 epochs
-    "ptb": _BuiltIn("perplexity", 0.01, {"reduced": 500, "full": 30_199}),  # 13 epochs
+    "ptb": _BuiltIn("perplexity", 0.01, {"reduced": 1500, "full": 30_199}),  # 13 epochs
 }
 
 
@@ -51,7 +55,9 @@ def find_task(task: str | Task, size: str | None, data: Folder) -> TaskSource:
         raise StudyError("size and data are for the built-in tasks. Your own task reads its own data.")
     if reference is not None:
         name = f"{reference.path.name}:{reference.name}"
-        return TaskSource(name, file_fingerprints(reference.path), lambda: _checked(reference.load()))
+        return TaskSource(
+            name, file_fingerprints(reference.path), lambda: _checked(reference.load()), script=reference.path
+        )
     function = _checked(task)
     return TaskSource(getattr(function, "__name__", "task"), code_fingerprints(function), lambda: function)
 
@@ -64,11 +70,12 @@ def _built_in(task: str, size: str | None, data: Folder) -> TaskSource:
     size = choose(f"size of {name}", size or next(iter(steps)), steps)
     return TaskSource(
         f"{name} ({size})" if len(steps) > 1 else name,
-        file_fingerprints(Path(__file__).with_name(f"{name}.py")),
+        {"built-in task": f"revision {REVISION}"},
         lambda: import_module(f"{__name__}.{name}").prepare(size, data),
         steps[size],
         metric,
         margin,
+        built_in=True,
     )
 
 

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 from steprule.compare.datasets import Folder
+from steprule.compare.running.trial import Trial
 from steprule.compare.tasks import Task
-from steprule.compare.trial import Trial
 from steprule.extras import needs_extra
 
 HIDDEN = 64

@@ -4,8 +4,8 @@ from functools import partial
 from typing import NamedTuple
 
 from steprule.compare import datasets
+from steprule.compare.running.trial import Trial
 from steprule.compare.tasks import Task
-from steprule.compare.trial import Trial
 from steprule.extras import needs_extra
 
 with needs_extra("torch"):

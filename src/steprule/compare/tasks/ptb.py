@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from steprule.compare import datasets
+from steprule.compare.running.trial import Trial
 from steprule.compare.tasks import Task
-from steprule.compare.trial import Trial
 from steprule.extras import needs_extra
 
 with needs_extra("torch"):

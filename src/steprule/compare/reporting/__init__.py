@@ -1,0 +1,1 @@
+"""The answer: as data, as text, as tables and as a page."""

@@ -1,0 +1,1 @@
+"""Carries out runs, here or on other machines, and keeps them in a folder."""

@@ -1,0 +1,1 @@
+"""Loads, identifies and packs the user's code."""

@@ -53,8 +53,8 @@ def test_the_docs_hold_the_current_tables(capsys):
     assert page.endswith(explain(capsys, "all", "--markdown")), "end the page with `steprule explain all --markdown`"
 
 
-@pytest.mark.parametrize("name", built_in())
-def test_every_name_that_compare_takes_is_explained(capsys, name):
+@pytest.mark.parametrize("name", [name for name in built_in() if name not in RULES])
+def test_the_other_names_that_compare_takes_are_explained(capsys, name):
     entrant = Entrant(name, name)
     shown = explain(capsys, name, "--convention", "torch")
     assert all(line in shown for line in recurrence(entrant.rule, **entrant.arguments({})).splitlines())

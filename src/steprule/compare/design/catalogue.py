@@ -28,6 +28,8 @@ _LISTED = {
     "adamax0": BuiltIn("adamax", Range(3e-5, 0.3), None, {"beta1": 0.0}),
     "adamax": BuiltIn("adamax", Range(3e-5, 0.3), "beta1"),
     "nadamax": BuiltIn("nadamax", Range(3e-5, 0.3), "beta1"),
+    # Without weight decay, Lamb in the torch convention would be Adam.
+    "lamb": BuiltIn("lamb", Range(1e-4, 1.0), "beta1", {"always_adapt": True}),
 }
 SETS = {"paper": ("sgd", "momentum", "nag", "rmsprop", "adam", "nadam", "adamax0", "adamax", "nadamax")}
 
@@ -43,7 +45,7 @@ DECAY_RANGES = {True: Range(1e-4, 1.0), False: Range(1e-6, 0.1)}
 
 def built_in() -> dict[str, BuiltIn]:
     """The table, and a row for each other rule: two decades to either side of its default rate."""
-    rows = dict(_LISTED)
+    rows = {name: row for name, row in _LISTED.items() if row.rule in steprule.RULES}
     for name, rule in steprule.RULES.items():
         if name not in rows:
             defaults = rule.defaults(next(iter(rule.conventions)))

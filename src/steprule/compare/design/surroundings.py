@@ -25,8 +25,9 @@ class Surroundings:
         offsets, finished = points - centre, np.isfinite(losses)
         heights = np.full(len(losses), np.inf)
         heights[finished] = heights_in_groups(losses[finished], groups[finished])
-        scale = _typical(heights[finished & (groups == groups[0])]) or _typical(heights[finished]) or 1e-100
-        self._curve = Curve(offsets[finished], losses[finished], groups[finished], scale)
+        scale = _typical(heights[finished & (groups == groups[0])]) or _typical(heights[finished])
+        self._is_level = scale == 0
+        self._curve = Curve(offsets[finished], losses[finished], groups[finished], scale or 1.0)
         # A run that blew up without overflowing marks a cliff as well as one that diverged.
         failed = heights > max(2 * scale, 8 * self._curve.noise)
         self._worked, self._failed = offsets[~failed], offsets[failed]
@@ -63,7 +64,7 @@ class Surroundings:
         moves = self._in_range(reach * _moves(len(self._centre)))
         # Settings right at a failure, or beyond it, are no gain.
         rise, error = self._curve.rise(moves[self._to_failure(moves) >= np.linalg.norm(moves, axis=1) / 10])
-        return float((z * error - rise).max())
+        return 0.0 if self._is_level else float((z * error - rise).max())
 
     def _furthest_safe(self, step: np.ndarray) -> np.ndarray:
         steps = self._in_range(np.linspace(1, 0, 21)[:, None] * step)

@@ -59,7 +59,7 @@ class Charts:
         if not gaps:
             return None
         margin = self._results["margin"]
-        reach = 3 * float(np.median([max(-gap["low"], gap["high"]) for gap in gaps]))
+        reach = min(3 * float(np.median([max(-gap["low"], gap["high"]) for gap in gaps])), 1e100)
         left = min(max(min(gap["low"] for gap in gaps), -reach), -margin)
         right = max(min(max(gap["high"] for gap in gaps), reach), margin)
         axes = _axes(0.8 + 0.32 * len(entrants), f"behind the best in {wording.metric_name(self._results)}", "")

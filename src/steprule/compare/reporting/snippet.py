@@ -57,9 +57,10 @@ def _named(value: Any, kind: str) -> tuple[list[str], str]:
     # The outermost package that offers it, such as torch.optim, is its public address.
     packages = [home.rsplit(".", cut)[0] for cut in range(home.count("."), -1, -1)]
     for module in filter(sys.modules.__contains__, [*packages, "__main__"]):
-        if names := [name for name, held in vars(sys.modules[module]).items() if held is value]:
-            imports = [] if module == "__main__" else [f"from {module.removeprefix(MODULE_PREFIX)} import {names[0]}"]
-            return imports, names[0]
+        names = [name for name, held in vars(sys.modules[module]).items() if held is value]
+        address = module.removeprefix(MODULE_PREFIX)
+        if names and address.replace(".", "").isidentifier():
+            return ([] if module == "__main__" else [f"from {address} import {names[0]}"]), names[0]
     return [f"# {kind} is the one that you entered."], kind
 
 

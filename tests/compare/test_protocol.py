@@ -121,3 +121,10 @@ def test_what_keeps_diverging_is_never_recommended(tmp_path):
 def test_a_divergence_too_late_to_recover_from_rules_an_entrant_out(tmp_path):
     result = study(read_script, [unlucky("late", 3)], tmp_path)
     assert (result.best, result.settings, result.code) == (None, None, None)
+
+
+def test_an_entrant_that_was_dropped_comes_back_if_those_ahead_of_it_diverge(tmp_path):
+    entrants = [unlucky("first", 5), unlucky("second", 5), valley("dropped", 5)]
+    result = study(read_script, entrants, tmp_path, seeds=7, margin=0)
+    assert result.best == "dropped"
+    assert by_name(result)["dropped"]["rounds"][:5] == [1, 2, 3, 4, 5]

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping
+from itertools import takewhile
 
 from steprule.compare.design.criterion import Criterion
 from steprule.compare.design.intervals import FIRST_LOOK, Evidence, Lead, lead, t_quantile
@@ -72,15 +73,15 @@ class Standings:
 
     def clearly_behind(self, name: str) -> bool:
         """Whether some entrant has beaten it, and very likely by more than the margin."""
-        for other in self.ranking[: self.ranking.index(name)] if name in self.ranking else []:
-            found = self.lead(other, name)
-            if found and found.verdict(self.margin) == "better" and found.mean - _one_sided(found) > self.margin:
-                return True
-        return False
+        ahead = takewhile(lambda other: other != name, self.ranking)
+        leads = filter(None, (self.lead(other, name) for other in ahead))
+        return any(
+            found.verdict(self.margin) == "better" and found.mean - _one_sided(found) > self.margin for found in leads
+        )
 
     def settled(self, live: list[str]) -> bool:
         """Whether the leader is tuned to within the margin, and has beaten or is equivalent to every live rival."""
-        if self.leader is None:
+        if self.leader is None or len(self.runs[self.leader]) < FIRST_LOOK:
             return False
         tuned = self.evidence[self.leader].gain_left <= self.margin / 2
         rivals = (name for name in live if name != self.leader)

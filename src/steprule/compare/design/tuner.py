@@ -66,8 +66,9 @@ class Tuner:
         yield self._first_runs(self.surroundings(self._criterion).probes(0, spacing / 3))
         self._move_from(self._best())
 
-    def round(self, number: int) -> list[Run]:
+    def next_round(self) -> list[Run]:
         """A run at the centre and one to either side, on a fresh seed. Settings take turns to be probed."""
+        number = len(self.centre_runs) + 1
         axis, turn = number % len(self.centre), (number - 1) // len(self.centre)
         least = max(_FIRST_WIDTH * _NARROWING**turn, self.space.grain(self.centre, axis))
         points = [self.centre, *self.surroundings(self._criterion).probes(axis, least)]

@@ -16,11 +16,7 @@ def explain(capsys, *words):
     return capsys.readouterr().out
 
 
-# The text shows the first number of these rules' pairs without its index, so it cannot be run.
-RUNNABLE = [name for name in EXISTS if name not in ("Rprop", "Adafactor")]
-
-
-@pytest.mark.parametrize(("name", "convention"), [(name, each) for name in RUNNABLE for each in EXISTS[name]])
+@pytest.mark.parametrize(("name", "convention"), [(name, each) for name in EXISTS for each in EXISTS[name]])
 def test_the_printed_recurrence_computes_the_real_one(name, convention):
     options = {"SGD": {"momentum": 0.9, "nesterov": True}, "RMSprop": {"momentum": 0.9, "centered": True}}.get(name, {})
     given = {"lr": 0.01, "weight_decay": 0.1, **options, **with_eps(name)}
@@ -34,10 +30,10 @@ def test_the_printed_recurrence_computes_the_real_one(name, convention):
         "sqrt": np.sqrt,
         "maximum": np.maximum,
     }
-    values |= {"where": np.where, "norm": np.linalg.norm, "minimum": np.minimum}
+    values |= {"where": np.where, "norm": np.linalg.norm, "minimum": np.minimum, "mean": np.mean}
     values |= {"p": np.ones(8), **{key: slot.first_value(settings) for key, slot in rule.state.items()}}
     values |= {key: np.ones(8) for key, slot in rule.state.items() if slot.kind == "copy"}
-    code = recurrence(rule, convention, **given).replace("'", "_new")
+    code = recurrence(rule, convention, ndim=1, **given).replace("'", "_new")
     for t, g in enumerate(rough_gradients(10, 8), 1):
         exec(code, values := {**values, "t": t, "g": g})
         values |= {key.removesuffix("_new"): value for key, value in values.items() if key.endswith("_new")}

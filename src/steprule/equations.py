@@ -1,7 +1,7 @@
 """A rule's recurrence as text, from the graph that the kernels are built from."""
 
 from steprule.graph.formula import formulas
-from steprule.graph.leaves import Array
+from steprule.graph.leaves import Array, Setting
 from steprule.graph.symbols import leaf
 from steprule.program import trace_update
 from steprule.rules import Rule
@@ -23,5 +23,12 @@ def recurrence(rule: Rule, convention: str = "torch", *, ndim: int = 2, **settin
     gradient = Array("grad", "float64").load()
     update = trace_update(variant, weight, state, gradient, leaf("t"), leaf("resolution"))
     inputs = {gradient: "g", weight.read(): "p", **{state.read(name): name for name in variant.slots}}
+    inputs |= {setting.load(): _name(rule, setting) for setting in rule.number_leaves}
     results = {value: f"{name}'" for name, value in update.state.items()}
     return "\n".join(formulas({**results, update.weight: "p'"}, inputs))
+
+
+def _name(rule: Rule, setting: Setting) -> str:
+    if setting.name == "betas":
+        return f"beta{setting.part + 1}"
+    return f"{setting.name}[{setting.part}]" if rule.numbers[setting.name] else setting.name

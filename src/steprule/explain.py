@@ -1,6 +1,7 @@
 """`steprule explain`: an optimizer's defaults and recurrence in each convention, from the data behind the kernels."""
 
 import argparse
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -79,7 +80,7 @@ def _defaults(rule: Rule, conventions: list[str], fixed: Mapping[str, Any]) -> l
         [
             settings["convention"],
             *(_number(settings[name]) for name in names),
-            _DECAY[settings["decoupled_weight_decay"]],
+            "part of the rule" if rule.applies_decay else _DECAY[settings["decoupled_weight_decay"]],
         ]
         for settings in all_settings
     ]
@@ -87,7 +88,9 @@ def _defaults(rule: Rule, conventions: list[str], fixed: Mapping[str, Any]) -> l
 
 
 def _number(value: Any) -> str:
-    return "required" if value is None else ", ".join(map(_number, value)) if isinstance(value, tuple) else f"{value:g}"
+    if isinstance(value, tuple):
+        return ", ".join("None" if part is None else _number(part) for part in value)
+    return "required" if value is None else f"{value:g}"
 
 
 def _variants(rule: Rule) -> Iterator[dict[str, Any]]:
@@ -103,10 +106,13 @@ def _variants(rule: Rule) -> Iterator[dict[str, Any]]:
 def _recurrences(rule: Rule, conventions: list[str], fixed: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
     """Lines that all conventions share come first. An option shows only the lines that it changes."""
     usual = {convention: recurrence(rule, convention, **fixed).splitlines() for convention in conventions}
-    common = [line for line in usual[conventions[0]] if all(line in lines for lines in usual.values())]
+    common = _shared_lines(list(usual.values()))
     if common:
         yield "every convention" if len(conventions) > 1 else conventions[0], common
     yield from _grouped({name: _without(lines, common) for name, lines in usual.items()}, "")
+    if any(not slot.exists_for(1) for slot in rule.state.values()):
+        of_vector = {name: recurrence(rule, name, ndim=1, **fixed).splitlines() for name in conventions}
+        yield from _grouped(of_vector, ", for a vector")
     for variant in () if fixed else _variants(rule):
         changed = {}
         for convention in conventions:
@@ -116,6 +122,16 @@ def _recurrences(rule: Rule, conventions: list[str], fixed: Mapping[str, Any]) -
                     rule.check(rule.settings(convention, variant))
                 changed[convention] = _without(recurrence(rule, convention, **variant).splitlines(), usual[convention])
         yield from _grouped(changed, f", with {' and '.join(variant)}")
+
+
+def _shared_lines(recurrences: list[list[str]]) -> list[str]:
+    """Those that all have, unless they use a term such as k1 that is not the same in all."""
+    shared: list[str] = []
+    for line in recurrences[0]:
+        known = {each.partition(" ")[0] for each in (*shared, line)}
+        if all(line in lines for lines in recurrences) and known.issuperset(re.findall(r"\bk\d+", line)):
+            shared.append(line)
+    return shared
 
 
 def _without(lines: Iterable[str], known: list[str]) -> list[str]:

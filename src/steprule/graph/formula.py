@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from steprule.graph.leaves import Setting
 from steprule.graph.symbols import Symbol, ordered
 
 # How tightly each kind of term binds.
@@ -56,7 +55,7 @@ def _unbracketed(symbol: Symbol, names: Mapping[Symbol, str]) -> tuple[str, int]
     if op == "constant":
         return f"{symbol.detail:.15g}", _ATOM if symbol.detail >= 0 else _PRODUCT
     if op == "leaf":
-        return _setting_name(symbol.detail) if isinstance(symbol.detail, Setting) else symbol.detail, _ATOM
+        return symbol.detail, _ATOM
     if op == "neg":
         return f"-{_text(args[0], names, _POWER)}", _PRODUCT
     if op == "mul" and args[1].op == "div" and args[1].args[0].detail == 1:
@@ -74,9 +73,3 @@ def _unbracketed(symbol: Symbol, names: Mapping[Symbol, str]) -> tuple[str, int]
     if op in ("add", "sub") and right.startswith("-") and args[1].op not in ("add", "sub"):
         sign, right = "+" if op == "sub" else "-", right[1:].removeprefix("1 * ")
     return f"{left}{sign}{right}" if op == "pow" else f"{left} {sign} {right}", binding
-
-
-def _setting_name(setting: Setting) -> str:
-    if setting.name == "betas":
-        return f"beta{setting.part + 1}"
-    return f"{setting.name}[{setting.part}]" if setting.part else setting.name

@@ -30,6 +30,17 @@ _LISTED = {
     "nadamax": BuiltIn("nadamax", Range(3e-5, 0.3), "beta1"),
     # Without weight decay, Lamb in the torch convention would be Adam.
     "lamb": BuiltIn("lamb", Range(1e-4, 1.0), "beta1", {"always_adapt": True}),
+    "radam": BuiltIn("radam", Range(1e-5, 0.1), "beta1"),
+    "adadelta": BuiltIn("adadelta", Range(1e-2, 100.0), "rho"),
+    "asgd": BuiltIn("asgd", Range(1e-3, 10.0)),
+    "rprop": BuiltIn("rprop", Range(1e-5, 0.1)),
+    "sparseadam": BuiltIn("sparseadam", Range(1e-5, 0.1), "beta1"),
+    "adafactor": BuiltIn("adafactor", Range(1e-4, 1.0)),
+    "lion": BuiltIn("lion", Range(1e-6, 1e-2), "beta1"),
+    "ftrl": BuiltIn("ftrl", Range(1e-4, 1.0)),
+    "schedulefreeadamw": BuiltIn("schedulefreeadamw", Range(1e-4, 1.0), "beta1"),
+    # With steps of the size of AdamW's, one rate serves the matrices and the rest.
+    "muon": BuiltIn("muon", Range(1e-5, 0.1), "momentum", {"adjust_lr_fn": "match_rms_adamw"}),
 }
 SETS = {"paper": ("sgd", "momentum", "nag", "rmsprop", "adam", "nadam", "adamax0", "adamax", "nadamax")}
 
@@ -37,6 +48,7 @@ MOMENTUM_RANGES = {
     "beta1": Range(5e-3, 0.5, one_minus=True),
     "momentum": Range(5e-3, 0.5, one_minus=True),
     "alpha": Range(1e-3, 0.2, one_minus=True),
+    "rho": Range(5e-3, 0.5, one_minus=True),
 }
 EPSILON_RANGE = Range(1e-10, 1e-3)
 # By whether decay is decoupled. It is then multiplied by the rate alone, and needs larger values.

@@ -95,10 +95,11 @@ def trace(surface: Surface, entrant: Entrant, steps: int, lr: float | None = Non
     lr = lr or (surface.sgd_rate if entrant.rule is steprule.RULES["sgd"] else surface.adaptive_rate)
     point = np.array(surface.start)
     build = steprule.numpy.from_rule(entrant.rule)
-    optimizer = build([point], convention=entrant.convention, **entrant.arguments({"lr": lr}))
+    shape = (1, 2) if entrant.rule.matrices_only else (2,)
+    optimizer = build([point.reshape(shape)], convention=entrant.convention, **entrant.arguments({"lr": lr}))
     path = [point.copy()]
     for _ in range(steps):
-        optimizer.step([np.array(surface.gradient(*point))])
+        optimizer.step([np.reshape(surface.gradient(*point), shape)])
         path.append(point.copy())
     return np.array(path)
 

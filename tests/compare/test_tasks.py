@@ -215,3 +215,45 @@ def test_a_pasted_third_party_optimizer_has_the_tasks_keywords(tmp_path):
     assert result.code.startswith("from torch.optim import RAdam\n")
     assert namespace["optimizer"].defaults["foreach"] is False
     assert namespace["optimizer"].defaults["eps"] == namespace["task_settings"]["eps"] == result.settings["task.eps"]
+
+
+def muon_step(framework, build, matrix, vector):
+    """Both weights after one step on half their squared norm."""
+    library = pytest.importorskip(framework)
+    if framework == "optax":
+        weights, optimizer = [vector, matrix], build(None)
+        return library.apply_updates(weights, optimizer.update(weights, optimizer.init(weights), weights)[0])
+    if framework == "numpy":
+        weights = [vector.copy(), matrix.copy()]
+        build(weights).step([vector, matrix])
+    elif framework == "keras":
+        weights = [library.Variable(vector), library.Variable(matrix)]
+        build(None).apply([library.ops.array(vector), library.ops.array(matrix)], weights)
+        return [weight.numpy() for weight in weights]
+    else:
+        weights = [library.tensor(vector), library.tensor(matrix)]
+        for weight in weights:
+            weight.grad = weight.clone()
+        build(weights).step()
+    return weights
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch", "optax", "keras"])
+def test_muon_enters_with_adamw_and_its_answer_runs_as_pasted(tmp_path, framework):
+    matrix, vector = np.diag([1, 2, 3]).astype(np.float32), np.array([1, -2], np.float32)
+
+    def task(trial):
+        factory = getattr(trial.optimizer, framework)
+        weights = muon_step(framework, lambda params: factory(params) if params else factory(), matrix, vector)
+        trial.report(1, val_loss=sum(np.square(np.asarray(weight)).sum() for weight in weights))
+
+    def pasted(params):
+        exec(result.code, namespace := {"params": params, "model": SimpleNamespace(parameters=lambda: iter(params))})
+        return namespace["optimizer"]
+
+    entrant = Entrant("muon", "muon", space={"lr": (0.1, 0.2)})
+    result = study(task, [entrant], tmp_path, steps=1, weight_decay=0.5, **ONE_SETTING)
+    lr, (new_vector, new_matrix) = result.settings["lr"], map(np.asarray, muon_step(framework, pasted, matrix, vector))
+    assert new_vector == pytest.approx((1 - 0.5 * lr) * vector - lr * np.sign(vector), abs=1e-3)
+    # Muon brings each singular value near to 1, and scales the step to the size of AdamW's.
+    assert np.diag((1 - 0.5 * lr) * matrix - new_matrix) == pytest.approx([0.2 * 3**0.5 * lr] * 3, rel=0.35)

@@ -185,3 +185,17 @@ def test_muon_groups_finds_the_output_layer_that_is_named():
         assert [name for name, _ in groups[0]["params"]] == ["body.0.weight", "head.weight"]
     with pytest.raises(ValueError, match="no hidden matrix"):
         optim.muon_groups(nn.Sequential(nn.Linear(3, 3)))
+
+
+def test_parameters_without_their_model_are_split_by_shape():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4))
+    given = [{"params": model[0].named_parameters(), "lr": 0.5}, {"params": model[1].named_parameters()}]
+    groups = optim.Muon(optim.muon_groups(given, lr=0.25), lr=0.125).param_groups
+    assert [(group.get("rule"), group["lr"], group["param_names"]) for group in groups] == [
+        (None, 0.5, ["weight"]),
+        ("adamw", 0.5, ["bias"]),
+        (None, 0.125, ["weight"]),
+        ("adamw", 0.25, ["bias"]),
+    ]
+    arrays = {"a": np.ones(2), "b": np.ones((2, 2)), "c": np.ones(3)}
+    assert [list(group["params"]) for group in steprule.numpy.muon_groups(arrays)] == [["a"], ["b"], ["c"]]

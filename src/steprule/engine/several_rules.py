@@ -1,6 +1,7 @@
 """A group may name another rule than the optimizer's own, under the key "rule"."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 from steprule.rules import RULES, Rule
@@ -17,6 +18,26 @@ def rule_of(group: Mapping[str, Any], own: Rule) -> Rule:
     if not isinstance(name, str) or name.lower() not in RULES:
         raise ValueError(f"Invalid rule: {name!r}. A group may name one of: {', '.join(RULES)}")
     return RULES[name.lower()]
+
+
+def split_by_shape(params: Iterable[Any], settings: Mapping[str, Any], keep_order: bool) -> list[dict[str, Any]]:
+    """Groups for Muon from parameters or groups of them. What is not a matrix goes to AdamW, with the `settings`."""
+
+    def is_other(member: Any) -> bool:
+        return (member[1] if isinstance(member, tuple) else member).ndim != 2
+
+    given: Any = params if isinstance(params, Mapping) else list(params)
+    are_groups = isinstance(given, list) and given and isinstance(given[0], dict)
+    groups = []
+    for group in given if are_groups else [{"params": given}]:
+        members, collect = group["params"], list[Any]
+        if isinstance(members, Mapping):
+            members, collect = members.items(), dict  # type: ignore[assignment]
+        elif hasattr(members, "ndim"):
+            members = [members]
+        for other, run in groupby(members if keep_order else sorted(members, key=is_other), is_other):
+            groups.append({**({RULE: "adamw", **settings} if other else {}), **group, "params": collect(run)})
+    return groups
 
 
 def follow_cycled_momentum(group: dict[str, Any], rule: Rule, own: Rule) -> None:

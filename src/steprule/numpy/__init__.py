@@ -8,6 +8,7 @@ import numpy as np
 
 from steprule import constructors, helptext
 from steprule.engine.averaging import Averaging, Modes
+from steprule.engine.several_rules import split_by_shape
 from steprule.numpy.optimizer import Optimizer
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "ScheduleFreeAdamW",
     "SparseAdam",
     "from_rule",
+    "muon_groups",
 ]
 
 Params: TypeAlias = Iterable[np.ndarray] | Mapping[str, np.ndarray] | Iterable[dict[str, Any]]
@@ -122,6 +124,11 @@ class ScheduleFreeAdamW(constructors.ScheduleFreeAdamW[Params, Rate], Modes, _Av
 
 class _Custom(constructors.Custom[Params, Rate], Optimizer):
     pass
+
+
+def muon_groups(params: Params, **settings: Any) -> list[dict[str, Any]]:
+    """Groups for `Muon`, in which what is not a matrix goes to AdamW with the `settings`. The order is kept."""
+    return split_by_shape(params, settings, keep_order=True)
 
 
 _BUILT_IN = [

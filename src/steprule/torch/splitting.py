@@ -1,20 +1,31 @@
 """Splits a model's parameters between Muon and AdamW."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+
+from steprule.engine.several_rules import split_by_shape
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # Learned positions and class tokens are often plain parameters.
 _EMBEDDING_WORDS = ("embed", "pos_emb", "token")
 
 
-def muon_groups(model: nn.Module, output: nn.Module | None = None, **settings: Any) -> list[dict[str, Any]]:
+def muon_groups(
+    model: nn.Module | Iterable[Any], output: nn.Module | None = None, **settings: Any
+) -> list[dict[str, Any]]:
     """Two groups for `Muon`: the hidden matrices, and for AdamW the embeddings, output layer, norms and biases.
 
     `settings` go to the AdamW group. `output` is the output layer, or a module that holds several. By default it is
     what `get_output_embeddings()` gives, if the model has that, and otherwise the last layer that has a matrix.
+
+    Given parameters or groups in place of a model, it knows only their shapes, and sends every matrix to Muon.
     """
+    if not isinstance(model, nn.Module):
+        if output is not None:
+            raise TypeError("output needs the model itself, not its parameters")
+        return split_by_shape(model, settings, keep_order=False)
     if output is None:
         output = _output_layer(model)
     excluded = set() if output is None else set(output.parameters())

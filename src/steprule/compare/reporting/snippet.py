@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import steprule
+from steprule.compare.design import muon
 from steprule.compare.design.entrants import DECAY, DECOUPLED, TASK, Entrant
 from steprule.compare.design.plan import Plan
 from steprule.compare.design.ranges import Settings
@@ -20,19 +21,23 @@ def snippet(plan: Plan, entrant: Entrant, settings: Settings, run: Record) -> st
     """`run` is any finished run of the entrant, which shows how the task built it."""
     built = run["built"]
     framework = built["framework"]
-    arguments = entrant.arguments(settings, plan)
+    arguments, parameters = entrant.arguments(settings, plan), _PARAMETERS[framework]
     if entrant.rule is None:
         imports, constructor = _named(entrant.constructor, "constructor")
     else:
         imports, constructor = _our_constructor(entrant.rule, framework, built.get("class"))
         if not arguments.get(DECAY) and not built.get("groups_decay"):
             arguments.pop(DECOUPLED, None)
-        if not _PARAMETERS[framework]:
+        if entrant.rule is muon.MUON:
+            adamw = ", ".join(f"{key}={value!r}" for key, value in muon.adamw_group(arguments).items())
+            parameters = [f"steprule.{framework}.muon_groups({each}, {adamw})" for each in parameters]
+            arguments = muon.keywords(framework, arguments)
+        if not parameters and "lr" in arguments:
             arguments = {"learning_rate": arguments.pop("lr")} | arguments
         if entrant.convention != _USUAL_CONVENTIONS[framework]:
             arguments["convention"] = entrant.convention
     texts = {key: repr(value) for key, value in arguments.items()} | _shared(built["shared"], run["settings"], settings)
-    words = _PARAMETERS[framework] + [f"{key}={text}" for key, text in texts.items() if _can_be_pasted(text)]
+    words = parameters + [f"{key}={text}" for key, text in texts.items() if _can_be_pasted(text)]
     notes = [f"# Also pass {key}, as in the study." for key, text in texts.items() if not _can_be_pasted(text)]
     if built["scheduled"]:
         notes.append("# The task made its schedule from this rate.")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from steprule.compare.design import muon
 from steprule.compare.design.entrants import DECAY, DECOUPLED, RATE_NAMES, Entrant
 from steprule.compare.design.plan import Plan
 from steprule.compare.errors import StudyError
@@ -30,8 +31,11 @@ class OptimizerFactory:
 
     def torch(self, params: Iterable[Any], **shared: Any) -> Any:
         """An optimizer for parameters or parameter groups. Attach a scheduler as usual."""
+        params = params if hasattr(params, "ndim") else [_with_list(each) for each in params]
         optimizer = self._build_in_place("torch", params, shared)
-        self._on_build([group["params"] for group in optimizer.param_groups])
+        # In the task's own order, which Muon's groups do not keep.
+        groups = params if isinstance(params[0], dict) else [{"params": params}]
+        self._on_build([[each[1] if isinstance(each, tuple) else each for each in group["params"]] for group in groups])
         return optimizer
 
     def numpy(self, arrays: Any, **shared: Any) -> Any:
@@ -89,6 +93,10 @@ class OptimizerFactory:
             return entrant.constructor(*positional, **arguments)
         front_end = import_module(f"steprule.{framework}")
         constructor = front_end.from_rule(entrant.rule)
+        if entrant.rule is muon.MUON:
+            constructor = front_end.muon if framework == "optax" else constructor
+            positional = [front_end.muon_groups(params, **muon.adamw_group(arguments)) for params in positional]
+            arguments = muon.keywords(framework, arguments)
         if constructor.__name__ in vars(front_end) and getattr(front_end, constructor.__name__) is constructor:
             self.built["class"] = constructor.__name__
         return constructor(*positional, convention=entrant.convention, **arguments)
@@ -112,6 +120,13 @@ class _MeasuredInit:
     def __self__(self) -> Any:
         """`steprule.transfer` finds a transformation's rule through its bound `init`."""
         return self._init.__self__  # type: ignore[attr-defined]
+
+
+def _with_list(group: Any) -> Any:
+    """A group whose parameters can be read twice. Anything else stays as it is."""
+    if not isinstance(group, dict):
+        return group
+    return {**group, "params": [group["params"]] if hasattr(group["params"], "ndim") else list(group["params"])}
 
 
 def _bytes(state: Any) -> int:

@@ -463,3 +463,46 @@ def test_ranks_share_muons_matrices_out(mesh, monkeypatch):
     optim.Muon(params, lr=0.01).step()
     torch.testing.assert_close([p.full_tensor() for p in params], [torch.tensor(each.p) for each in references])
     assert sum(seen) == (4, 1)[dist.get_rank()]
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_fsdp2_takes_and_gives_float32_weights_and_expands_its_state(state_dtype):
+    start = network(torch.float32).state_dict()
+    alone = network(torch.bfloat16)
+    lone_optimizer = optim.NAdam(alone.parameters(), state_dtype=state_dtype)
+    lone_optimizer.load_float32_state_dict(alone, start)
+    model, optimizer = spread("fsdp2", dtype=torch.bfloat16, state_dtype=state_dtype)
+    optimizer.load_float32_state_dict(model, start)
+    shards = optimizer.float32_state_dict(model)
+    assert_same({name: value.full_tensor() for name, value in shards.items()}, lone_optimizer.float32_state_dict(alone))
+
+    train(model, optimizer, range(2), share())
+    with torch.no_grad():
+        # This leaves the root's parameters unsharded.
+        loss(model, [2])
+    trained = optimizer.float32_state_dict(model)
+    other, other_optimizer = spread("fsdp2", dtype=torch.bfloat16, state_dtype=state_dtype)
+    other_optimizer.load_float32_state_dict(other, trained)
+    assert_same(weights(other), weights(model))
+    remainders = [[state["weight_remainder"] for state in states(each)] for each in (optimizer, other_optimizer)]
+    assert_same(*remainders)
+    assert remainders[0][0].any()
+
+    plain = optim.plain_checkpoint(optimizer.state_dict(), optim.NAdam)["state"]
+    optimizer.expand_state()
+    for index, state in enumerate(states(optimizer)):
+        assert_same(state["exp_avg"], plain[index]["exp_avg"].full_tensor())
+    train(model, optimizer, [2], share())
+    assert ("exp_avg_codes" in optimizer.state[model[2].weight]) == (state_dtype == "int8")
+
+
+def test_float32_weights_pass_through_ddp_and_are_refused_under_zero():
+    start = DistributedDataParallel(network(torch.float32)).state_dict()
+    model, optimizer = spread("ddp", dtype=torch.bfloat16)
+    optimizer.load_float32_state_dict(model, start)
+    assert_same(optimizer.float32_state_dict(model), start)
+    model, zero = spread("zero", dtype=torch.bfloat16)
+    with pytest.raises(RuntimeError, match="only its share"):
+        zero.optim.float32_state_dict(model)
+    with pytest.raises(RuntimeError, match="only its share"):
+        zero.optim.load_float32_state_dict(model, start)

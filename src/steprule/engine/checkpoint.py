@@ -34,8 +34,7 @@ def restore(
     engine: Engine, groups: Sequence[Group], saved: Mapping[str, Any]
 ) -> tuple[list[Group], list[dict[str, Any]]]:
     """New groups, which keep the checkpoint's "params", and a copy of the state for each parameter in order."""
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
-        raise ValueError("an optimizer checkpoint must be a dict with 'state' and 'param_groups'")
+    check_layout(saved)
     if len(groups) != len(saved["param_groups"]):
         raise ValueError("loaded state dict has a different number of parameter groups")
     new_groups = [_restore_group(engine.rule, *pair) for pair in zip(groups, saved["param_groups"], strict=True)]
@@ -51,6 +50,11 @@ def restore(
             with naming(parameter_name(group, at, index)):
                 states.append(_restore_state(engine, param, variant, settings, saved["state"].get(key) or {}))
     return new_groups, states
+
+
+def check_layout(saved: object) -> None:
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+        raise ValueError("an optimizer checkpoint must be a dict with 'state' and 'param_groups'")
 
 
 def _restore_group(own: Rule, live: Group, saved: Mapping[str, Any]) -> Group:

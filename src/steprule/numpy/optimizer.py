@@ -16,6 +16,7 @@ from steprule.engine.inputs import StepInputs, naming, parameter_name
 from steprule.engine.interrupts import uninterrupted
 from steprule.engine.options import constructor_defaults, new_group, plain_settings
 from steprule.engine.several_rules import rule_of
+from steprule.engine.state.expanding import expand_state
 from steprule.numpy import archive
 from steprule.numpy.aliasing import WeightMemory
 from steprule.numpy.host import numpy_host
@@ -179,6 +180,12 @@ class Optimizer:
     def plain_state_dict(self) -> dict[str, Any]:
         """A copy of `state_dict()` with state as plain floats, whatever the storage format."""
         return checkpoint.plain(self._engine, self.param_groups, self.state_dict())
+
+    @np.errstate(all="ignore")
+    def expand_state(self) -> None:
+        """Makes compact state plain, under torch's keys, for code that edits it. The next step packs it again."""
+        self._follow_order()
+        expand_state(self._engine, self.param_groups, self.state)
 
     @np.errstate(all="ignore")
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -31,6 +31,7 @@ from steprule.torch.classes import (
     SparseAdam,
     from_rule,
 )
+from steprule.torch.plain_checkpoints import plain_checkpoint
 from steprule.torch.splitting import muon_groups
 from steprule.torch.submodules import mirror_submodules
 
@@ -59,6 +60,7 @@ __all__ = [
     "from_rule",
     "lr_scheduler",
     "muon_groups",
+    "plain_checkpoint",
     "swa_utils",
 ]
 

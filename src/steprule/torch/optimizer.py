@@ -1,6 +1,6 @@
 """A torch.optim.Optimizer whose step is run by the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
@@ -18,10 +18,12 @@ from steprule.engine.engine import Engine
 from steprule.engine.inputs import StepInputs
 from steprule.engine.options import PENDING, constructor_defaults, new_group, plain_settings
 from steprule.engine.several_rules import rule_of
+from steprule.engine.state.expanding import expand_state
+from steprule.engine.state.members import Member, all_members
 from steprule.graph.shapes import ELEMENT
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
-from steprule.torch import replicas
+from steprule.torch import float32_weights, replicas
 from steprule.torch.arrays import local
 from steprule.torch.backward import BackwardHooks, check_backward_settings, take_over
 from steprule.torch.dispatch import (
@@ -249,6 +251,32 @@ class RuleOptimizer(torch.optim.Optimizer):
     def plain_state_dict(self) -> dict[str, Any]:
         """A checkpoint that torch.optim can load, whatever the storage format."""
         return checkpoint.plain(self._engine, self.param_groups, self.state_dict())
+
+    @outside_compiler
+    @torch.no_grad()
+    def expand_state(self) -> None:
+        """Makes compact state plain, under torch's keys, for code that edits it. The next step packs it again."""
+        expand_state(self._engine, self.param_groups, self.state)
+
+    @outside_compiler
+    @torch.no_grad()
+    def float32_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """A copy of the model's state_dict with 16-bit tensors as float32, and the weights' remainders added back."""
+        return float32_weights.export(model, self._members_of_whole_model())
+
+    @outside_compiler
+    @torch.no_grad()
+    def load_float32_state_dict(self, model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+        """Checks all of `weights`, loads them into the model, and keeps what 16 bits cannot hold as remainders."""
+        float32_weights.load(model, self._members_of_whole_model(), self.state, weights)
+
+    def _members_of_whole_model(self) -> list[Member]:
+        if self._processes.zero_peers is not None:
+            raise RuntimeError(
+                "float32 weights cannot be saved or loaded inside ZeroRedundancyOptimizer, where each rank has only "
+                "its share of the remainders. Shard with FSDP instead"
+            )
+        return list(all_members(self._engine, self.param_groups, self.state))
 
     def __getstate__(self) -> dict[str, Any]:
         if self._processes.norm_group:

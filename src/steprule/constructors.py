@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
     max_grad_value: float | None
     norm_group: object
     accumulate: int
+    ema_decay: Number | None
     lazy: bool
     step_in_backward: bool
 

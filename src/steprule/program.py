@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from steprule.graph.calls import MatrixFunction, find_call, with_result
 from steprule.graph.functions import maximum, minimum, where
-from steprule.graph.leaves import Array, Control, Stores
+from steprule.graph.leaves import GRAD_ADDRESS, Array, Control, Stores
 from steprule.graph.passes import Pass, Stage, cut
 from steprule.graph.reductions import as_totals, squares
 from steprule.graph.shapes import ELEMENT, TENSOR
 from steprule.graph.symbols import Symbol, Value, lift, ordered, unspread
 from steprule.rules import Variant
+from steprule.storage.average import AVERAGE_COUNT, AVERAGE_DECAY, AverageFormat
 from steprule.storage.bits import EPSILON, precision_for
 from steprule.storage.halves import nearest_float, read_float
 from steprule.storage.noise import Noise
@@ -87,6 +88,8 @@ class Program:
     accumulates: bool = False
     # Whether the device multiplies bfloat16 matrices in hardware.
     has_bfloat16: bool = False
+    # Of the weight's moving average, or None if none is kept.
+    average_dtype: str | None = None
 
     @property
     def precision(self) -> str:
@@ -114,6 +117,10 @@ class Program:
         return StateFormat(slots, dtypes, keeps_subnormals=self.variant.keeps_subnormals)
 
     @cached_property
+    def average(self) -> AverageFormat | None:
+        return AverageFormat(self.average_dtype) if self.average_dtype else None
+
+    @cached_property
     def kept(self) -> tuple[Array, ...]:
         """The arrays that last from step to step, in the optimizer's state."""
         kept = list(self.state.arrays)
@@ -123,6 +130,8 @@ class Program:
             kept.append(self.weight.remainder)
         if self.accumulates:
             kept += [self.grad_sum, GRAD_COUNT]
+        if self.average:
+            kept += [*self.average.arrays, AVERAGE_COUNT]
         return tuple(kept)
 
     @cached_property
@@ -147,7 +156,7 @@ class Program:
         buffer, so it makes a private count, of 0 or 1, with each plan.
         """
         plain = self.state_dtype == self.precision and not self.compact_remainder and not self.accumulates
-        return plain and not self.variant.rule.keeps_step and STEP in self.kept
+        return plain and not self.average and not self.variant.rule.keeps_step and STEP in self.kept
 
     @cached_property
     def never_negative(self) -> set[Array]:
@@ -169,10 +178,12 @@ class Program:
     def table(self) -> TableLayout:
         arrays = (self.grad, self.weight.visible, *self.kept, *self.scratch)
         passes = [each for stage in self.update for each in stage]
-        return TableLayout.for_passes(arrays, self.variant.rule.number_leaves, passes)
+        return TableLayout.for_passes(arrays, (*self.variant.rule.number_leaves, AVERAGE_DECAY), passes)
 
     def needs_grad(self, each: Pass) -> bool:
         """A window's sum is applied whether or not its last batch gave this tensor a gradient."""
+        if self.average and each is self.idle_averaging:
+            return False
         return not self.accumulates or each is self.accumulation
 
     @cached_property
@@ -185,6 +196,15 @@ class Program:
     def measurement(self) -> Pass:
         totals = dict(zip(GRAD_SQUARES, squares(self._gradient, self.precision), strict=True))
         return Pass(ELEMENT, self._active, {}, totals)
+
+    @cached_property
+    def idle_averaging(self) -> Pass:
+        """Advances the average of a tensor that the `update` leaves out. It must run before a window is emptied."""
+        assert self.average
+        gradients = GRAD_COUNT.load() if self.accumulates else GRAD_ADDRESS
+        active = (GO != 0) & (gradients == 0)
+        counter = {AVERAGE_COUNT: AVERAGE_COUNT.load() + lift(active)}
+        return Pass(ELEMENT, active, self.average.advance(self.weight.read()) | counter, {})
 
     @cached_property
     def update(self) -> list[Stage]:
@@ -217,6 +237,8 @@ class Program:
         update = trace_update(self.variant, self.weight, self.state, SCALE * self._gradient, t, resolution)
         noise = Noise(t)
         stores = self.state.write(update.state, noise) | self.weight.write(update.weight, noise)
+        if self.average:
+            stores |= self.average.advance(update.weight) | {AVERAGE_COUNT: AVERAGE_COUNT.load() + 1}
         return dict(zip(stores, as_totals(stores.values(), self.precision), strict=True))
 
     @cached_property

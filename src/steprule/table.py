@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from steprule.graph.leaves import EXTENTS, POSITION, Array, Setting
+from steprule.graph.leaves import EXTENTS, GRAD_ADDRESS, POSITION, Array, Setting
 from steprule.graph.passes import Axis, Pass
 from steprule.graph.reductions import extents_of
 from steprule.graph.shapes import Shape, Varies, shape_of, summed_axes
@@ -67,7 +67,7 @@ class TableLayout:
     @cached_property
     def _columns(self) -> dict[Array | str, int]:
         contents: list[Array | str] = [*self.arrays, *self.facts]
-        return {content: at for at, content in enumerate(contents)}
+        return {content: at for at, content in enumerate(contents)} | {GRAD_ADDRESS.detail: 0}
 
     def shape_facts(self, local: Shape, order: Sequence[int], whole: Shape) -> list[int]:
         """The facts that follow the position and the group.

@@ -9,15 +9,18 @@ from typing import Any
 
 from steprule.backends.arrays.library import Tensor
 from steprule.engine.allocation import check_memory, laid_out_like
+from steprule.engine.ema import ema_decay_of
 from steprule.engine.engine import Engine
 from steprule.engine.host import Arrays
 from steprule.engine.inputs import Group, ParamState, State, naming, parameter_name
 from steprule.engine.interrupts import uninterrupted
 from steprule.engine.options import SHOWS_AVERAGE
+from steprule.engine.several_rules import rule_of
 from steprule.engine.state.fitting import computed
 from steprule.graph.leaves import Array
 from steprule.graph.shapes import ELEMENT
 from steprule.rules import Average
+from steprule.storage.average import AVERAGE, AVERAGE_COUNT
 from steprule.storage.bits import HALVES, precision_for
 from steprule.storage.weights import REMAINDER, WeightFormat
 
@@ -50,7 +53,9 @@ class _AveragedWeight:
     def training_weight(self) -> Tensor:
         """The one that was put aside. Without one, or where the weight was edited, it follows from the average."""
         shown, anchor = self._like_weight(self._weight, precision_for(self._dtype)), self._anchor()
-        derived = self._like_weight(anchor + (shown - anchor) / self._average.reach(self._group), self._dtype)
+        reach = self._average.reach(self._group)
+        # An average that does not depend on the weight says nothing about it, so there an edit is taken as it is.
+        derived = self._like_weight(anchor + (shown - anchor) / reach if reach else shown, self._dtype)
         if TRAINING_WEIGHT not in self.state:
             return derived
         kept = self._like_weight(self._arrays.local(self.state[TRAINING_WEIGHT]), self._dtype)
@@ -75,7 +80,7 @@ class _AveragedWeight:
 
 
 class Averaging:
-    """For an optimizer that keeps an average of its weights. List it before the front end's class."""
+    """What a front end's optimizer needs to show the average of `ema_decay`, or one that a rule keeps itself."""
 
     param_groups: list[Group]
     state: Any
@@ -87,12 +92,16 @@ class Averaging:
         raise NotImplementedError
 
     def _average_of(self, group: Group) -> Average | None:
-        return self._engine.rule.average
+        rule = rule_of(group, self._engine.rule)
+        return rule.average or (None if ema_decay_of(rule, group) is None else Average(AVERAGE))
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Inside this block the parameters hold their average. Afterwards they are as before, bit for bit."""
+        if not any(map(self._average_of, self.param_groups)):
+            raise RuntimeError("this optimizer keeps no average of its weights: construct it with ema_decay=")
         was_showing = self._shows_average()
+        unmarked = [group for group in self.param_groups if SHOWS_AVERAGE not in group]
         with self._editing_weights():
             weights = [] if was_showing else self._averaged()
             originals = [weight.copy() for weight in weights]
@@ -108,19 +117,9 @@ class Averaging:
                 for weight, original in zip(weights, originals, strict=True):
                     weight.assign(original)
                 self._mark(was_showing)
+                for group in () if was_showing else unmarked:
+                    group.pop(SHOWS_AVERAGE, None)
                 self._open_blocks -= 1
-
-    def state_dict(self) -> dict[str, Any]:
-        self._refuse_inside_block("saved")
-        return super().state_dict()  # type: ignore[misc]
-
-    def load_state_dict(self, state_dict: Any) -> None:
-        self._refuse_inside_block("loaded")
-        super().load_state_dict(state_dict)  # type: ignore[misc]
-
-    def __getstate__(self) -> Any:
-        self._refuse_inside_block("copied or pickled")
-        return super().__getstate__()
 
     def _refuse_inside_block(self, action: str) -> None:
         if self._open_blocks:
@@ -141,7 +140,7 @@ class Averaging:
             group = self.param_groups[at]
             param, average = group["params"][index], self._average_of(group)
             state = self.state.get(host.state.key(position, param), {})
-            if average and average.key in state:
+            if average and average.key in state and state.get(AVERAGE_COUNT.key, 1) > 0:
                 with naming(parameter_name(group, at, index)):
                     weights[id(param)] = _AveragedWeight(host.arrays, average, param, state, group)
         return list(weights.values())
@@ -181,7 +180,7 @@ class Modes(Averaging):
         groups = state_dict.get("param_groups", ()) if isinstance(state_dict, Mapping) else ()
         if groups and "state" in state_dict and all("k" in each and "format_version" not in each for each in groups):
             state_dict = _from_schedulefree(groups, state_dict["state"])
-        super().load_state_dict(state_dict)
+        super().load_state_dict(state_dict)  # type: ignore[misc]
 
 
 def _from_schedulefree(groups: Sequence[Group], states: State) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from steprule.backends.arrays.library import Tensor
+from steprule.engine.ema import EMA_DECAY
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import Group, naming, parameter_name
 from steprule.engine.options import FORMAT_VERSION, OPTIONS, PENDING, check_shared_options, complete
@@ -21,6 +22,7 @@ from steprule.storage.weights import REMAINDER
 _INHERITED = (
     *OPTIONS,
     RULE,
+    EMA_DECAY,
     "max_grad_value",
     "decoupled_weight_decay",
     "foreach",

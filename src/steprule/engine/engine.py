@@ -58,7 +58,7 @@ class Engine:
             if scaling and is_known_false(scaling.fits):
                 self.decisions.note_overflow(inputs.groups[0])
                 return False
-            if len(inputs.params) > _FEW and inputs.groups[0]["accumulate"] == 1:
+            if len(inputs.params) > _FEW and inputs.groups[0]["accumulate"] == 1 and not self.groups.averaged:
                 inputs = _without_idle_majority(inputs)
             plan = self._bound_plan(inputs)
             try:
@@ -108,6 +108,11 @@ class Engine:
         else:
             stepped = [param for param, grad in zip(inputs.params, inputs.grads, strict=True) if grad is not None]
         self.host.devices.announce_write(stepped)
+        if self.groups.averaged and (len(stepped) < len(inputs.params) or inputs.groups[0]["accumulate"] > 1):
+            with uninterrupted():
+                for stage in (*plan.update[:-1], plan.idle_averaging, *plan.update[-1:]):
+                    stage.run(self.groups, controls)
+            return
         for stage in plan.update:
             stage.run(self.groups, controls)
 

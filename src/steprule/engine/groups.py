@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from steprule.backends.launcher import Scalar
+from steprule.engine.ema import EMA_DECAY, check_ema, ema_decay_of
 from steprule.engine.host import Devices
 from steprule.engine.inputs import Group
 from steprule.engine.options import OPTIONS, check_options, check_shared_options, new_group, state_dtype_name
@@ -15,8 +16,10 @@ from steprule.engine.several_rules import RULE, follow_cycled_momentum, rule_of
 from steprule.graph.leaves import Setting
 from steprule.rules import Rule, Variant
 from steprule.rules.settings import ANY, check_setting, is_off
+from steprule.storage.average import AVERAGE_DECAY
 
 _get_rate, _get_rule_name = itemgetter("lr"), methodcaller("get", RULE)
+_get_ema_decay = methodcaller("get", EMA_DECAY)
 # Every rule's first number is `lr`.
 _RATE_COLUMN = 0
 
@@ -36,7 +39,7 @@ class _Reader:
 
     def __init__(self, rule: Rule, defaults: Mapping[str, Any]) -> None:
         self.rule, self.defaults = rule, defaults
-        self.columns = {setting: at for at, setting in enumerate(rule.number_leaves)}
+        self.columns = {setting: at for at, setting in enumerate((*rule.number_leaves, AVERAGE_DECAY))}
         watched = (*rule.defaults(defaults["convention"]), *OPTIONS, "convention", "differentiable")
         self.names = tuple(name for name in watched if name != "lr" and name in defaults)
         self.get_others = itemgetter(*self.names)
@@ -68,6 +71,9 @@ class GroupTable:
         self.variants: dict[int, Variant] = {}
         self._last_rates: list[object] = [_REREAD] * count
         self._last_others: list[tuple[object, ...]] = [()] * count
+        self._last_ema_decays: list[object] = [None] * count
+        # The indices of the groups that keep a moving average.
+        self.averaged: set[int] = set()
         # It is replaced whenever something changes that a plan depends on.
         self.version = object()
 
@@ -100,6 +106,8 @@ class GroupTable:
             self._read_others(at, others[at], groups)
         if self._last_rates != rates:
             self._read_rates(rates)
+        if self._last_ema_decays != list(map(_get_ema_decay, groups)):
+            self._read_ema_decays(groups)
 
     def _choose_readers(self, groups: Sequence[Group]) -> None:
         readers = []
@@ -109,6 +117,8 @@ class GroupTable:
                 readers.append(self._own_reader)
             else:
                 named = {name: group[name] for name in (RULE, "convention", "lr") if name in group}
+                # The group may have switched off an average that its rule refuses.
+                named[EMA_DECAY] = None
                 readers.append(_Reader(rule, new_group(self._rule, named, self._defaults, {}, [self._defaults])))
         self._readers, self._getters = readers, [reader.get_others for reader in readers]
         self._of_other_rules = [at for at, reader in enumerate(readers) if reader is not self._own_reader]
@@ -135,6 +145,19 @@ class GroupTable:
                 check_setting("lr", rate, ANY)
             self._write(at, "lr", rate)
         self._last_rates = list(map(_remembered, rates))
+
+    def _read_ema_decays(self, groups: Sequence[Group]) -> None:
+        # If one is refused, those written before it must be read again.
+        self._last_ema_decays = []
+        for at, (group, reader) in enumerate(zip(groups, self._readers, strict=True)):
+            decay = ema_decay_of(reader.rule, group)
+            check_ema(reader.rule, group, self._is_on_device(decay))
+            self._write_cell((at, reader.columns[AVERAGE_DECAY]), decay)
+            self.settings[at][EMA_DECAY] = group.get(EMA_DECAY)
+            if (decay is not None) != (at in self.averaged):
+                self.averaged ^= {at}
+                self.version = object()
+        self._last_ema_decays = [_remembered(group.get(EMA_DECAY)) for group in groups]
 
     def _read_others(self, at: int, values: tuple[object, ...], groups: Sequence[Group]) -> None:
         last = self._last_others[at]
@@ -164,6 +187,7 @@ class GroupTable:
         rule = self._readers[at].rule
         settings = rule.settings(groups[at]["convention"], groups[at])
         check_options(settings)
+        check_ema(rule, settings, self._is_on_device(settings.get(EMA_DECAY)))
         for other in groups if at == 0 else groups[:1]:
             check_shared_options(other, settings)
         settings["state_dtype"] = state_dtype_name(settings["state_dtype"])
@@ -183,12 +207,14 @@ class GroupTable:
     def _write(self, at: int, name: str, value: Any) -> None:
         reader = self._readers[at]
         for part, number in enumerate(value if reader.rule.numbers[name] else (value,)):
-            cell = (at, reader.columns[Setting(name, part)])
-            if self._is_on_device(number):
-                self.table[cell], self.on_device[cell] = math.nan, number
-            else:
-                self.table[cell] = number.item() if hasattr(number, "item") else number or 0.0
-                self.on_device.pop(cell, None)
+            self._write_cell((at, reader.columns[Setting(name, part)]), number)
+
+    def _write_cell(self, cell: tuple[int, int], number: Scalar) -> None:
+        if self._is_on_device(number):
+            self.table[cell], self.on_device[cell] = math.nan, number
+        else:
+            self.table[cell] = number.item() if hasattr(number, "item") else number or 0.0
+            self.on_device.pop(cell, None)
 
 
 def _planned_options(settings: Mapping[str, Any]) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from steprule.engine.ema import EMA_DECAY, check_ema
 from steprule.engine.several_rules import INHERITED, follow_cycled_momentum, rule_of
 from steprule.rules import Rule
 from steprule.rules.resolving import resolve
@@ -31,6 +32,7 @@ def complete(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     # As in torch, a group or a schedule may take the rate below zero.
     resolve(rule, settings["convention"], settings, either_sign=["lr"])
     check_options(settings)
+    check_ema(rule, settings)
     return settings
 
 
@@ -69,6 +71,8 @@ def _plain(value: Any, arrays_too: bool) -> Any:
 def constructor_defaults(rule: Rule, given: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """`flags` are the front end's own arguments, with their defaults."""
     own = {*OPTIONS, *flags, "format_version", SHOWS_AVERAGE}
+    if EMA_DECAY not in rule.own_settings:
+        own.add(EMA_DECAY)
     arguments = {name: value for name, value in plain_settings(rule, given).items() if name not in own}
     resolve(rule, given["convention"], arguments, as_arguments=True)
     return complete(rule, {**flags, **given})

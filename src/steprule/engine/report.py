@@ -55,4 +55,6 @@ def _describe(route: Route) -> str:
     program = route.program
     remainder = f" + {program.weight.remainder.dtype} remainder" if program.weight.remainder else ""
     storage = f"{program.weight_dtype} weights{remainder}, {program.state_dtype} state"
+    if program.average:
+        storage += f", {program.average_dtype} average"
     return f"{_PATHS[route.path]} ({route.reason}); {storage}"

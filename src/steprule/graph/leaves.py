@@ -48,5 +48,7 @@ class Control(NamedTuple):
 # An element's place in memory order, and the tensor's place in the optimizer.
 INDEX = leaf("index", ELEMENT, "int")
 POSITION = leaf("position", kind="int")
+# The address of the tensor's gradient, or 0 if it has none.
+GRAD_ADDRESS = leaf("gradient address")
 # By direction. They are the whole tensor's, even where this process holds only a shard.
 EXTENTS = {LEADING: leaf("matrices"), DOWN: leaf("rows"), ACROSS: leaf("columns")}

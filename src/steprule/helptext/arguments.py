@@ -115,6 +115,10 @@ DESCRIPTIONS = {
     "plain tensors, such as the stages of a pipeline. None by default.",
     "accumulate": "Updates at every k-th call of step, with the mean of those k gradients. flush() applies a window "
     "that is not full. The default is 1.",
+    "ema_decay": "Keeps a moving average of the weights with this decay rate, such as 0.999, in float32 or wider. "
+    "averaged_weights() puts it in the parameters. Off by default.",
+    "ASGD.ema_decay": "Must be None, since ASGD keeps an average of its own.",
+    "ScheduleFreeAdamW.ema_decay": "Must be None, since ScheduleFreeAdamW keeps an average of its own.",
     "lazy": "With a sparse gradient, updates only the rows that it holds, as SparseAdam does. Off by default.",
     "step_in_backward": "Updates each parameter during backward, as its gradient arrives, and frees that gradient. "
     "Call step() after each backward. Off by default.",

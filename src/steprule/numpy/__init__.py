@@ -1,13 +1,12 @@
 """The optimizers for NumPy arrays, under steprule.torch's names and arguments: `opt.step(grads)` updates in place."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
 
 from steprule import constructors, helptext
-from steprule.engine.averaging import Averaging, Modes
+from steprule.engine.averaging import Modes
 from steprule.numpy.optimizer import Optimizer
 
 __all__ = [
@@ -78,12 +77,6 @@ class Muon(constructors.Muon[Params, Rate], Optimizer):
     pass
 
 
-class _Averaging(Averaging, Optimizer):
-    def _editing_weights(self) -> AbstractContextManager[object]:
-        self._follow_order()
-        return np.errstate(all="ignore")
-
-
 class RAdam(constructors.RAdam[Params, Rate], Optimizer):
     pass
 
@@ -92,7 +85,7 @@ class Adadelta(constructors.Adadelta[Params, Rate], Optimizer):
     pass
 
 
-class ASGD(constructors.ASGD[Params, Rate], _Averaging):
+class ASGD(constructors.ASGD[Params, Rate], Optimizer):
     pass
 
 
@@ -116,7 +109,7 @@ class Ftrl(constructors.Ftrl[Params, Rate], Optimizer):
     pass
 
 
-class ScheduleFreeAdamW(constructors.ScheduleFreeAdamW[Params, Rate], Modes, _Averaging):
+class ScheduleFreeAdamW(constructors.ScheduleFreeAdamW[Params, Rate], Modes, Optimizer):
     pass
 
 

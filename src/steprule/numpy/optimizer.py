@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from operator import is_
 from typing import Any, ClassVar
@@ -11,6 +11,7 @@ import numpy as np
 
 from steprule.engine import checkpoint, report
 from steprule.engine.allocation import FLOATS, check_memory
+from steprule.engine.averaging import Averaging
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import StepInputs, naming, parameter_name
 from steprule.engine.interrupts import uninterrupted
@@ -25,7 +26,7 @@ _TORCH_MODES = ("foreach", "fused", "capturable")
 _REBUILT = ("_last_groups", "_last_params", "_last_state", "_memory")
 
 
-class Optimizer:
+class Optimizer(Averaging):
     """`params` is a list of arrays, a dict of arrays by name, or a list of groups, each a dict with "params".
 
     `lr` may be a schedule: a function of the number of updates so far. `state` is keyed by a parameter's position.
@@ -168,6 +169,7 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Laid out as in torch. It refers to the live arrays."""
+        self._refuse_inside_block("saved")
         self._follow_order()
         positions = count()
         groups = [plain_settings(rule_of(group, self.rule), group, arrays_too=True) for group in self.param_groups]
@@ -183,6 +185,7 @@ class Optimizer:
     @np.errstate(all="ignore")
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Checks all of it first, then takes a copy."""
+        self._refuse_inside_block("loaded")
         params = self._follow_order()
         groups, states = checkpoint.restore(self._engine, self.param_groups, state_dict)
         for index, (live, group) in enumerate(zip(self.param_groups, groups, strict=True)):
@@ -202,7 +205,12 @@ class Optimizer:
     def load(self, path: str | os.PathLike[str]) -> None:
         self.load_state_dict(archive.read(path))
 
+    def _editing_weights(self) -> AbstractContextManager[object]:
+        self._follow_order()
+        return np.errstate(all="ignore")
+
     def __getstate__(self) -> dict[str, Any]:
+        self._refuse_inside_block("copied or pickled")
         self._follow_order()
         kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
         return {**kept, "_engine": self._engine.decisions.bad_norms}

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from steprule.engine.ema import EMA_DECAY, ema_decay_of, first_with_average
 from steprule.engine.engine import Engine
-from steprule.engine.inputs import Place, StepInputs, parameter_name
+from steprule.engine.inputs import Place, State, StepInputs, parameter_name
+from steprule.storage.average import AVERAGE_COUNT
 
 _CONFLICTS = {
     "max_grad_norm": (None, "a global norm needs every gradient before the first update"),
@@ -59,6 +61,21 @@ class BackwardHooks:
     def allow_next_gradients(self) -> None:
         for hook in self._hooks.values():
             hook.has_stepped = False
+
+    def left_for_step(self, inputs: StepInputs) -> StepInputs:
+        """Without the parameters that were stepped in backward, whose averages must not advance a second time."""
+        if all(group.get(EMA_DECAY) is None for group in inputs.groups):
+            return inputs
+        pairs = enumerate(zip(inputs.params, inputs.grads, strict=True))
+        return inputs.only_at([at for at, (param, grad) in pairs if grad is not None or not self._has_stepped(param)])
+
+    def averaged_updates(self, state: State) -> float:
+        """How many updates the averages had counted before this backward."""
+        param = first_with_average(state)
+        return 0.0 if param is None else float(state[param][AVERAGE_COUNT.key]) - self._has_stepped(param)
+
+    def _has_stepped(self, param: Any) -> bool:
+        return param in self._hooks and self._hooks[param].has_stepped
 
 
 def _places(groups: Sequence[Mapping[str, Any]]) -> dict[torch.Tensor, Place]:
@@ -113,6 +130,8 @@ class _Hook:
             self._engine = Engine(shared.rule, shared.host, optimizer.defaults, self._place, shared.programs)
         # The engine checks all the state that it is given, so it gets only this parameter's.
         state = {param: optimizer.state[param]} if param in optimizer.state else {}
+        if ema_decay_of(optimizer.rule, group) is not None and not state.get(param):
+            state[param] = {AVERAGE_COUNT.key: optimizer._backward_hooks.averaged_updates(optimizer.state)}
         with torch.no_grad():
             self._engine.step(StepInputs([group], [[param]], [param], [param.grad], state))
         optimizer.state.update(state)

@@ -1,6 +1,5 @@
 """The optimizers, under torch.optim's names."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from steprule import constructors, helptext
-from steprule.engine.averaging import Averaging, Modes
+from steprule.engine.averaging import Modes
 from steprule.engine.several_rules import rule_of
 from steprule.torch.inheritance import DropIn
 
@@ -68,16 +67,6 @@ class Muon(constructors.Muon[ParamsT, Tensor], DropIn, torch.optim.Muon):
     pass
 
 
-class _Averaging(Averaging, DropIn):
-    def _editing_weights(self) -> AbstractContextManager[object]:
-        if self._processes.zero_peers is not None:
-            raise RuntimeError(
-                "averaged weights cannot be shown inside ZeroRedundancyOptimizer, where each rank has only its share "
-                "of the average. Shard with FSDP instead"
-            )
-        return torch.no_grad()
-
-
 class RAdam(constructors.RAdam[ParamsT, Tensor], DropIn, torch.optim.RAdam):
     pass
 
@@ -86,7 +75,7 @@ class Adadelta(constructors.Adadelta[ParamsT, Tensor], DropIn, torch.optim.Adade
     pass
 
 
-class ASGD(constructors.ASGD[ParamsT, Tensor], _Averaging, torch.optim.ASGD):
+class ASGD(constructors.ASGD[ParamsT, Tensor], DropIn, torch.optim.ASGD):
     pass
 
 
@@ -129,7 +118,7 @@ class Ftrl(constructors.Ftrl[ParamsT, Tensor], DropIn):
     pass
 
 
-class ScheduleFreeAdamW(constructors.ScheduleFreeAdamW[ParamsT, Tensor], Modes, _Averaging):
+class ScheduleFreeAdamW(constructors.ScheduleFreeAdamW[ParamsT, Tensor], Modes, DropIn):
     pass
 
 

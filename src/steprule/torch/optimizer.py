@@ -1,6 +1,7 @@
 """A torch.optim.Optimizer whose step is run by the engine."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
@@ -13,6 +14,7 @@ from torch.optim.optimizer import Optimizer as Optimizer
 from torch.optim.optimizer import ParamsT as ParamsT
 
 from steprule.engine import checkpoint, report
+from steprule.engine.averaging import Averaging
 from steprule.engine.decisions import LossScaling
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import StepInputs
@@ -38,7 +40,7 @@ _FLAGS = {"foreach": None, "fused": None, "capturable": False, "differentiable":
 _get_grad = attrgetter("grad")
 
 
-class RuleOptimizer(torch.optim.Optimizer):
+class RuleOptimizer(Averaging, torch.optim.Optimizer):
     rule: ClassVar[Rule]
     _has_accumulated = False
 
@@ -128,7 +130,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         was_enabled = torch.is_grad_enabled()
         set_grad_enabled(self.defaults["differentiable"])
         try:
-            self._engine.step(StepInputs(groups, members, params, grads, self.state), scaling, flush)
+            inputs = StepInputs(groups, members, params, grads, self.state)
+            if self._in_backward:
+                inputs = self._backward_hooks.left_for_step(inputs)
+            self._engine.step(inputs, scaling, flush)
         finally:
             set_grad_enabled(was_enabled)
 
@@ -207,6 +212,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """A 16-bit remainder is shown as pairs of bytes, because neither NCCL nor gloo can gather int16."""
+        self._refuse_inside_block("saved")
         self._engine.follow_first_group(self.param_groups)
         saved, arrays = super().state_dict(), self._engine.host.arrays
         for group in saved.get("param_groups", ()):
@@ -221,6 +227,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Checks all of it first, then takes a copy. torch would cast float32 state to a 16-bit weight's dtype."""
+        self._refuse_inside_block("loaded")
         params = [param for group in self.param_groups for param in group["params"]]
         states: list[dict[str, Any]] = []
 
@@ -250,7 +257,16 @@ class RuleOptimizer(torch.optim.Optimizer):
         """A checkpoint that torch.optim can load, whatever the storage format."""
         return checkpoint.plain(self._engine, self.param_groups, self.state_dict())
 
+    def _editing_weights(self) -> AbstractContextManager[object]:
+        if self._processes.zero_peers is not None:
+            raise RuntimeError(
+                "averaged weights cannot be shown inside ZeroRedundancyOptimizer, where each rank has only its share "
+                "of the average. Shard with FSDP instead"
+            )
+        return torch.no_grad()
+
     def __getstate__(self) -> dict[str, Any]:
+        self._refuse_inside_block("copied or pickled")
         if self._processes.norm_group:
             raise TypeError("an optimizer with norm_group cannot be pickled or copied: save its state_dict()")
         self._engine.follow_first_group(self.param_groups)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import steprule
+from steprule.engine.ema import ema_decay_of
 from steprule.engine.options import SHOWS_AVERAGE
 from steprule.engine.several_rules import rule_of
 from steprule.program import STEP
@@ -106,6 +107,8 @@ def _read(
 ) -> list[Parameter]:
     if any(rule_of(group, rule) is not rule for group in optimizer.param_groups):
         raise ValueError("a run has one rule, and this optimizer has several rules: use its state_dict() instead")
+    if any(ema_decay_of(rule, group) is not None for group in optimizer.param_groups):
+        warnings.warn("ema_decay and its average of the weights do not travel with the run", stacklevel=3)
     parameters: list[Parameter] = []
     # torch's SGD tells only whether it has stepped.
     updates = int(any(saved["state"].values())) if updates is None else updates

@@ -16,7 +16,7 @@ from steprule.engine.host import Host
 from steprule.engine.inputs import Group, StepInputs, naming
 from steprule.engine.planning.entry import Entry
 from steprule.engine.planning.gradients import fit_gradient
-from steprule.graph.leaves import POSITION, Array
+from steprule.graph.leaves import GRAD_ADDRESS, POSITION, Array
 from steprule.graph.passes import Pass
 from steprule.graph.reductions import extents_of
 from steprule.graph.shapes import TENSOR
@@ -97,6 +97,7 @@ class ArrayBatch:
             keep_history = bool(groups.settings[first.group].get("differentiable"))
             known = known_to_all | dict(zip(setting_leaves, settings_table[first.group].tolist(), strict=False))
             known |= self._facts(first)
+            known[GRAD_ADDRESS] = float(first.index in self._grads)
             for array in runner.numbers:
                 number = self._array(first, array)
                 known[array.load()] = number.clone() if keep_history and number.requires_grad else number.item()
@@ -132,7 +133,8 @@ class ArrayBatch:
         counts = ([entry.state[array.key].item() for entry in entries] for array in runner.numbers)
         groups = [entry.group for entry in entries]
         apart = [entry.index if entry.shares_memory else None for entry in entries]
-        keys = zip(groups, apart, *counts, strict=True)
+        with_gradient = [entry.index in self._grads for entry in entries]
+        keys = zip(groups, apart, with_gradient, *counts, strict=True)
         alike = defaultdict(list)
         for entry, key in zip(entries, keys, strict=True):
             alike[key].append(entry)

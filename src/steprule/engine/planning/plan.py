@@ -58,6 +58,8 @@ class Plan:
         clips = first_group["max_grad_norm"] is not None
         self.accumulation = PlannedStage(host, [(each, each.program.accumulation) for each in batches if accumulates])
         self.measurement = PlannedStage(host, [(each, each.program.measurement) for each in batches if clips])
+        averaged = [each for each in batches if each.program.average]
+        self.idle_averaging = PlannedStage(host, [(each, each.program.idle_averaging) for each in averaged])
         # A program with fewer stages starts later, so that no batch writes anything before the last stage.
         count = max((len(batch.program.update) for batch in batches), default=0)
         runs: list[list[tuple[Batch, Pass]]] = [[] for _ in range(count)]

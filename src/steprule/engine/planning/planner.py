@@ -11,6 +11,7 @@ import numpy as np
 
 from steprule.backends.arrays.library import Tensor
 from steprule.engine.allocation import check_memory, filled_for
+from steprule.engine.ema import count_from_the_others
 from steprule.engine.geometry import overlapping
 from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
@@ -61,6 +62,8 @@ class Planner:
         new_states = list(filter(None, examined))
         entries = sorted([*unchanged.values(), *(entry for entry, _ in new_states)], key=attrgetter("index"))
         self._separate_overlapping(entries)
+        if self._groups.averaged:
+            count_from_the_others(inputs.state, ((olds[entry.index], new) for entry, new in new_states))
         for entry, new in new_states:
             if new is olds[entry.index]:
                 entry.state = new

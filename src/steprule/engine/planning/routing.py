@@ -8,6 +8,7 @@ from typing import Any
 from steprule.backends.arrays.library import Tensor
 from steprule.backends.cpu.memory import ViewAxes
 from steprule.engine.allocation import FLOATS, rows_are_whole_blocks
+from steprule.engine.ema import average_dtype
 from steprule.engine.geometry import Geometry
 from steprule.engine.host import Host, Path, Sharding
 from steprule.engine.planning.gradients import GradientForm, Handling
@@ -70,6 +71,7 @@ def choose_route(
             compact_remainder=wanted == "int8",
             accumulates=settings["accumulate"] > 1,
             has_bfloat16=variant.rule.matrices_only and host.arrays.library.has_bfloat16(weight),
+            average_dtype=average_dtype(variant.rule, settings, dtype),
         )
     )
     if weight.ndim != param.ndim and (program.uses_axes or program.matrix_call):

@@ -16,6 +16,7 @@ from steprule.graph.shapes import ELEMENT, TENSOR
 from steprule.graph.symbols import lift
 from steprule.program import GRAD_COUNT, STEP, Program
 from steprule.rules import Rule, Slot
+from steprule.storage.average import AVERAGE, AVERAGE_COUNT, AVERAGE_REMAINDER
 from steprule.storage.noise import Noise
 from steprule.storage.state import StateFormat
 from steprule.storage.weights import REMAINDER, dropped_bits, widen
@@ -43,6 +44,8 @@ def _first_state(host: Host, program: Program, path: Path, param: Tensor, settin
     slots = {slot.key: slot for slot in program.variant.rule.state.values()}
     for array in program.kept:
         first = _first_value(slots[array.key], weight, settings) if array.key in slots else 0.0
+        if array.key == AVERAGE:
+            first = weight
         if array.varies is TENSOR:
             state[array.key] = host.state.counter(first, weight, path)
         else:
@@ -120,6 +123,7 @@ class _Fitting:
         else:
             new.pop(GRAD_COUNT.key, None)
             new.pop(program.grad_sum.key, None)
+        held |= self._average(held)
         for array, local in held.items():
             is_unchanged = self._unchanged.get(array.key) is local
             new[array.key] = old[array.key] if is_unchanged else self._arrays.wrap(local, self._param, array.varies)
@@ -208,6 +212,20 @@ class _Fitting:
                 raise ValueError(f"its state {array.key!r} has another shape: call flush() before you resize a weight")
             state = {}
         return self._fit_or_fill(state, [array])
+
+    def _average(self, held: Held) -> Held:
+        """A new one starts as the weight with its remainder, which is in `held`. Switching it off drops it."""
+        average, weight, old = self._program.average, self._program.weight, self._old
+        if average is None:
+            for key in (AVERAGE, AVERAGE_REMAINDER, AVERAGE_COUNT.key):
+                self._new.pop(key, None)
+            return {}
+        exists = old.get(AVERAGE) is not None
+        self._new[AVERAGE_COUNT.key] = self._counter(AVERAGE_COUNT.key, old.get(AVERAGE_COUNT.key, int(exists)))
+        if exists:
+            return self._fit_or_fill(old, average.arrays)
+        sources = {array.key: local for array, local in held.items()} | {weight.visible.key: self._weight}
+        return self._computed(average.set_to(weight.read()), sources, self._weight)
 
     def _remainder(self) -> Held:
         """One that no longer fits restarts at zero, which loses less than the weight's own rounding."""

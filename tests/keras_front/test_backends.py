@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 CHECKS = [Path(__file__).with_name(name) for name in ("on_one_backend.py", "real_programs.py", "stored_files.py")]
+CHECKS.append(Path(__file__).with_name("moving_average.py"))
 
 
 @pytest.mark.parametrize("name", ["torch", "jax", "tensorflow"])

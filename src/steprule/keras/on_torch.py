@@ -8,12 +8,14 @@ import keras
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
+from steprule.engine.ema import EMA_DECAY, EMA_LIKE_WEIGHT
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import StepInputs
 from steprule.engine.options import complete
 from steprule.keras.names import spellings
-from steprule.keras.optimizer import RuleOptimizer
+from steprule.keras.optimizer import RuleOptimizer, value_of
 from steprule.program import STEP
+from steprule.storage.average import AVERAGE_COUNT
 from steprule.torch.dispatch import outside_compiler
 from steprule.torch.host import device_route, torch_host
 from steprule.torch.library import TORCH
@@ -41,9 +43,23 @@ class BackendOptimizer(RuleOptimizer):
             grows = isinstance(self.weight_decay, (int, float)) and self.weight_decay < 0
             if grows or in_stateless_scope() or self._runs_in_parts():
                 return super()._backend_update_step(grads, trainable_variables, learning_rate)
-            if self._fused is None:
-                self._fused = FusedStep(self)
+            averages = self.use_ema and self._may_fuse_average()
+            if self._fused is None or self._fused.averages != averages:
+                self._fused = FusedStep(self, averages)
             self._fused(self, grads, trainable_variables, learning_rate)
+            self.held.has_averaged = averages
+
+    def _may_fuse_average(self) -> bool:
+        """Not if a subclass may change the weights after their update, or average them in a way of its own."""
+        names = ("_backend_update_step", "_update_model_variables_moving_average")
+        is_own = all(
+            getattr(getattr(self, name), "__func__", None) is getattr(BackendOptimizer, name) for name in names
+        )
+        return is_own and bool(self.held.averages) and not self.rule.average
+
+    @outside_compiler
+    def _update_model_variables_moving_average(self, trainable_variables: Any) -> None:
+        super()._update_model_variables_moving_average(trainable_variables)
 
     def _for_each_variable(self, variables: Sequence[Any], change: Callable[[Any], None]) -> None:
         with torch.no_grad():
@@ -64,7 +80,8 @@ class BackendOptimizer(RuleOptimizer):
 class FusedStep:
     """Keras assigns to a variable in place, so its tensor is looked up once. Undecayed weights form a second group."""
 
-    def __init__(self, optimizer: RuleOptimizer) -> None:
+    def __init__(self, optimizer: RuleOptimizer, averages: bool) -> None:
+        self.averages = averages
         variables, held = optimizer._trainable_variables, optimizer.held
         decays = list(map(optimizer._use_weight_decay, variables))
         order = sorted(range(len(variables)), key=lambda at: not decays[at])
@@ -73,20 +90,22 @@ class FusedStep:
         self._members = [self._params[: sum(decays)], self._params[sum(decays) :]]
         self._names = [variables[at].path for at in order]
         self._tensors = [{key: variable.value for key, variable in held.arrays[at].items()} for at in order]
+        if averages:
+            for tensors, at in zip(self._tensors, order, strict=True):
+                tensors.update({key: variable.value for key, variable in held.averages[at].items()})
         self._scalars = {key: variable.value for key, variable in held.scalars.items()}
         self._iterations = optimizer._iterations.value
         # The engine counts for each weight and Keras for the optimizer, so each weight gets a copy before the step.
         device = self._params[0].device if device_route(self._params[0].device)[0] == "gpu" else "cpu"
-        self._counters = {
-            key: torch.zeros(len(order), dtype=torch.float64, device=device) for key in (STEP.key, *self._scalars)
-        }
+        keys = [STEP.key, *self._scalars, *([AVERAGE_COUNT.key] if averages else [])]
+        self._counters = {key: torch.zeros(len(order), dtype=torch.float64, device=device) for key in keys}
         self._state = {param: dict(tensors) for param, tensors in zip(self._params, self._tensors, strict=True)}
         for key, counters in self._counters.items():
             for param, counter in zip(self._params, counters.unbind(), strict=True):
                 self._state[param][key] = counter
         self._widen_own_scalars(optimizer, device)
         words = [word for name, spelling in spellings(optimizer.rule).items() if name != "lr" for word in spelling]
-        self._read_attributes = attrgetter("convention", *words)
+        self._read_attributes = attrgetter("convention", "ema_momentum", *words)
         self._regroup(optimizer)
 
     def _widen_own_scalars(self, optimizer: RuleOptimizer, device: torch.device | str) -> None:
@@ -101,6 +120,8 @@ class FusedStep:
 
     def _regroup(self, optimizer: RuleOptimizer) -> None:
         settings = complete(optimizer.rule, {**optimizer._checked_for_step(), "lr": 0.0})
+        if self.averages:
+            settings |= {EMA_DECAY: value_of(optimizer.ema_momentum), EMA_LIKE_WEIGHT: True}
         split = len(self._members[0])
         self._groups = [
             {**settings, "param_names": self._names[:split]},
@@ -122,6 +143,8 @@ class FusedStep:
         )
         window = optimizer.gradient_accumulation_steps
         self._counters[STEP.key].copy_(self._iterations // window if window else self._iterations)
+        if self.averages:
+            self._counters[AVERAGE_COUNT.key].copy_(self._counters[STEP.key])
         for key, scalar in self._scalars.items():
             self._counters[key].copy_(scalar)
         plan = self._engine.plan

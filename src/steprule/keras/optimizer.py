@@ -1,4 +1,4 @@
-"""A Keras optimizer that follows a rule. Keras itself scales, accumulates, clips and averages."""
+"""A Keras optimizer that follows a rule. Keras itself scales, accumulates and clips."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -7,11 +7,13 @@ import keras
 
 from steprule.backends.arrays.functional import DELTA, GRAD, WEIGHT, SharedStep
 from steprule.backends.arrays.library import ArrayLibrary
+from steprule.keras.ema import advanced_average
 from steprule.keras.names import dtype_of
 from steprule.keras.settings import KEEP_WIDE
 from steprule.keras.state import StatefulOptimizer
 from steprule.rules import Rule
 from steprule.rules.resolving import refuse_rounded
+from steprule.storage.average import AVERAGE_REMAINDER
 from steprule.storage.bits import HALVES
 from steprule.storage.weights import REMAINDER
 
@@ -86,6 +88,35 @@ class RuleOptimizer(StatefulOptimizer):
             self._step_variable(
                 self._update_at(learning_rate), gradient, variable, decays and not self.decoupled_weight_decay
             )
+
+    def _update_model_variables_moving_average(self, trainable_variables: Any) -> None:
+        if not self.use_ema:
+            return
+        if not self.held.averages:
+            raise ValueError("use_ema cannot be switched on after the optimizer is built")
+        if not self.held.has_averaged:
+            self._for_each_variable(trainable_variables, self._advance_average)
+        self.held.has_averaged = False
+        if self.ema_overwrite_frequency:
+            self._for_each_variable(trainable_variables, self._overwrite_remainder)
+
+    def _advance_average(self, variable: Any) -> None:
+        at = self._get_variable_index(variable)
+        if targets := self.held.averages[at]:
+            arrays = {
+                key: value_of(each) for key, each in {**self.held.arrays[at], **targets, WEIGHT: variable}.items()
+            }
+            decay, updates = value_of(self.ema_momentum), value_of(self.iterations)
+            for key, value in advanced_average(self.library, dtype_of(variable), arrays, decay, updates).items():
+                self.assign(targets[key], value)
+
+    def _overwrite_remainder(self, variable: Any) -> None:
+        """On the steps at which Keras is about to overwrite the variable's own 16 bits with the average's."""
+        at = self._get_variable_index(variable)
+        if AVERAGE_REMAINDER in self.held.averages[at]:
+            own, of_average = self.held.arrays[at][REMAINDER], self.held.averages[at][AVERAGE_REMAINDER]
+            is_due = (value_of(self.iterations) + 1) % self.ema_overwrite_frequency == 0
+            self.assign(own, self.library.xp.where(is_due, of_average.value, own.value))
 
     def _update_at(self, learning_rate: Any) -> SharedStep:
         settings = {**self._checked_for_step(), "lr": value_of(learning_rate)}

@@ -11,6 +11,7 @@ from steprule.graph.shapes import ELEMENT, TENSOR, shape_of
 from steprule.keras.names import dtype_of, snapshot, state_order, stepped, stock_attributes
 from steprule.keras.settings import ConfiguredOptimizer
 from steprule.rules import Slot
+from steprule.storage.average import AVERAGE, AVERAGE_REMAINDER
 from steprule.storage.bits import HALVES, precision_for
 from steprule.storage.weights import REMAINDER
 
@@ -23,6 +24,10 @@ class Held:
     scalar_dtype: str
     arrays: list[dict[str, Any]]
     scalars: dict[str, Any] = field(default_factory=dict)
+    # For each weight: Keras's own variable for `use_ema`, and its remainder.
+    averages: list[dict[str, Any]] = field(default_factory=list)
+    # Whether the update that has just run took the averages along.
+    has_averaged: bool = False
     # How many calls of `apply` are under way: one on each replica. An attribute of the optimizer is slow to set.
     applying: int = 0
 
@@ -64,8 +69,18 @@ class StatefulOptimizer(ConfiguredOptimizer):
         for at in stepped(variables):
             if dtypes[at] in HALVES:
                 held.arrays[at][REMAINDER] = self._add_variable_like(variables[at], REMAINDER, "zeros", "int16")
+        if self.use_ema:
+            held.averages = list(map(self._hold_average, variables, self._model_variables_moving_average))
         self.held = held
         self._show_state_as_stock()
+
+    def _hold_average(self, weight: Any, average: keras.Variable | None) -> dict[str, keras.Variable]:
+        if average is None:
+            return {}
+        held = {AVERAGE: average}
+        if dtype_of(average) in HALVES:
+            held[AVERAGE_REMAINDER] = self._add_variable_like(weight, AVERAGE_REMAINDER, "zeros", "int16")
+        return held
 
     def _show_state_as_stock(self) -> None:
         """A subclass's own `update_step` looks for the state under these names."""
@@ -100,7 +115,10 @@ class StatefulOptimizer(ConfiguredOptimizer):
 
     def _remainders(self) -> dict[str, keras.Variable]:
         arrays = self.held.arrays if self.built else []
-        return {f"{REMAINDER}_{at}": each[REMAINDER] for at, each in enumerate(arrays) if REMAINDER in each}
+        return _by_name(REMAINDER, arrays) | self._remainders_of_averages()
+
+    def _remainders_of_averages(self) -> dict[str, keras.Variable]:
+        return _by_name(AVERAGE_REMAINDER, self.held.averages if self.built else [])
 
     @property
     def _steprule_extras(self) -> Extras:
@@ -129,6 +147,8 @@ class StatefulOptimizer(ConfiguredOptimizer):
     def _variables_without_remainders(self, count: int) -> list[keras.Variable]:
         """Where `count` values that came without remainders belong, or an empty list if there is no such place."""
         layouts = [self._stock_variables(), _without(self.variables, self._remainders().values())]
+        if of_averages := self._remainders_of_averages():
+            layouts.append(_without(self.variables, of_averages.values()))
         return next((layout for layout in layouts if len(layout) == count), [])
 
     def _assign_saved(self, targets: Sequence[keras.Variable], values: Sequence[Any]) -> None:
@@ -137,8 +157,12 @@ class StatefulOptimizer(ConfiguredOptimizer):
                 raise ValueError(f"{target.path} has shape {target.shape}, but the value for it has {value.shape}")
         for target, value in zip(targets, values, strict=True):
             target.assign(value)
-        for remainder in self._remainders().values():
+        for remainder in _without(list(self._remainders().values()), targets):
             remainder.assign(keras.ops.zeros(remainder.shape, "int16"))
+
+
+def _by_name(key: str, arrays: Sequence[Mapping[str, keras.Variable]]) -> dict[str, keras.Variable]:
+    return {f"{key}_{at}": each[key] for at, each in enumerate(arrays) if key in each}
 
 
 def _name_for(weight: Any, key: str) -> str:

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("ranks", "file"), [(2, "on_two_ranks.py"), (4, "on_four_ranks.py")])
+@pytest.mark.parametrize(
+    ("ranks", "file"), [(2, "on_two_ranks.py"), (2, "averages_on_two_ranks.py"), (4, "on_four_ranks.py")]
+)
 def test_every_rank_passes(ranks, file):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]

@@ -33,6 +33,7 @@ from steprule.torch.dispatch import (
     sparing_compiler_import,
     with_hooks,
 )
+from steprule.torch.gathered import drop_gathered_copies
 from steprule.torch.host import device_route, torch_host
 from steprule.torch.shards import TorchProcesses, enclosing_zero_peers, norm_peers
 
@@ -263,6 +264,7 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
                 "averaged weights cannot be shown inside ZeroRedundancyOptimizer, where each rank has only its share "
                 "of the average. Shard with FSDP instead"
             )
+        drop_gathered_copies(param for group in self.param_groups for param in group["params"])
         return torch.no_grad()
 
     def __getstate__(self) -> dict[str, Any]:

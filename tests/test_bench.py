@@ -55,3 +55,10 @@ def test_an_unknown_name_lists_the_choices(capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--shapes", "bert"])
     assert "unknown name 'bert'. Choose from: all, mlp" in capsys.readouterr().err
+
+
+def test_the_average_is_raced_against_torchs_and_counts_its_bytes(monkeypatch):
+    monkeypatch.setitem(storage_suite.SHAPES, "square", [(128, 128)])
+    monkeypatch.setattr(storage_suite, "_FORMATS", {})
+    cell = next(storage_suite.cells([], ["square"], 0))
+    assert (cell.work, len(cell.seconds), cell.bytes_moved) == ("AdamW with ema_decay", 2, 36 * 128 * 128)

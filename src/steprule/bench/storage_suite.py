@@ -1,4 +1,4 @@
-"""Clipping, compact state and lazy rows, beside torch's fused float32 AdamW and its SparseAdam."""
+"""Clipping, compact state, a weight average and lazy rows, beside torch's fused float32 AdamW and its SparseAdam."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,7 @@ _FORMATS: dict[str, tuple[torch.dtype, StateDType, bool]] = {
     "bfloat16 weights, int8 state, clipped": (torch.bfloat16, "int8", True),
     "float16 weights, int8 state": (torch.float16, "int8", False),
 }
+_EMA_DECAY = 0.999
 
 
 def has_peer(name: str) -> bool:
@@ -38,6 +39,7 @@ def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float, devi
             moved = bytes_moved(ours) + clips * sum(param.nbytes for param in params)
             notes = {"bytes a parameter": held / sum(map(math.prod, SHAPES[shape_set]))}
             yield Cell(f"AdamW, {title}", shape_set, times, moved, notes)
+        yield _averaged(shape_set, peer, seconds, device)
     yield _lazy_rows(seconds, device)
 
 
@@ -47,6 +49,20 @@ def _clipping(optimizer: Any) -> Call:
         optimizer.step()
 
     return step
+
+
+def _averaged(shape_set: str, peer: Any, seconds: float, device: str) -> Cell:
+    model, swa = torch.nn.ParameterList(peer.param_groups[0]["params"]), torch.optim.swa_utils
+    # The list wraps each tensor in a new Parameter, which shares its memory.
+    averaged = swa.AveragedModel(model, multi_avg_fn=swa.get_ema_multi_avg_fn(_EMA_DECAY))
+
+    def step_and_average() -> None:
+        peer.step()
+        averaged.update_parameters(model)
+
+    ours = steprule.torch.AdamW(parameters(SHAPES[shape_set], device), ema_decay=_EMA_DECAY)
+    times = race({OURS: ours.step, "fused": step_and_average}, seconds, clock=clock_for(device))
+    return Cell("AdamW with ema_decay", shape_set, times, bytes_moved(ours))
 
 
 def _lazy_rows(seconds: float, device: str) -> Cell:

@@ -207,3 +207,13 @@ def test_schedule_frees_average_is_exported_in_full_after_eval(dtype):
     for each in (wide, model):
         each.weight.data[0] = 0.5
     torch.testing.assert_close(optimizer.float32_state_dict(model), wide.state_dict(), rtol=1e-6, atol=1e-7)
+
+
+def test_the_moving_average_is_exported_in_full():
+    model = nn.Linear(8, 4).bfloat16()
+    optimizer = optim.AdamW(model.parameters(), lr=1e-4, ema_decay=0.9)
+    run(optimizer, 5)
+    with optimizer.averaged_weights():
+        exported = optimizer.float32_state_dict(model)["weight"]
+    assert torch.equal(exported, optimizer.state[model.weight]["weight_average"])
+    assert not torch.equal(exported, exported.bfloat16().float())

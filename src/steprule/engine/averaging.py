@@ -9,20 +9,31 @@ from typing import Any
 
 from steprule.backends.arrays.library import Tensor
 from steprule.engine.allocation import check_memory, laid_out_like
+from steprule.engine.ema import ema_decay_of
 from steprule.engine.engine import Engine
 from steprule.engine.host import Arrays
 from steprule.engine.inputs import Group, ParamState, State, naming, parameter_name
 from steprule.engine.interrupts import uninterrupted
 from steprule.engine.options import SHOWS_AVERAGE
-from steprule.engine.state.fitting import computed
-from steprule.graph.leaves import Array
+from steprule.engine.several_rules import rule_of
+from steprule.engine.state.remainders import joined
 from steprule.graph.shapes import ELEMENT
-from steprule.rules import Average
+from steprule.rules import Average, Rule
+from steprule.storage.average import AVERAGE, AVERAGE_COUNT
 from steprule.storage.bits import HALVES, precision_for
-from steprule.storage.weights import REMAINDER, WeightFormat
 
 # After `eval()`, the training weight waits in the state under this key, so that checkpoints carry it.
 TRAINING_WEIGHT = "training_weight"
+
+
+def _average_of(rule: Rule, group: Group) -> Average | None:
+    return rule.average or (None if ema_decay_of(rule, group) is None else Average(AVERAGE))
+
+
+def begun_average(rule: Rule, group: Group, state: ParamState) -> Average | None:
+    """None also for a parameter that has not been stepped, which is its own average."""
+    average = _average_of(rule, group)
+    return average if average and average.key in state and state.get(AVERAGE_COUNT.key, 1) > 0 else None
 
 
 class _AveragedWeight:
@@ -50,7 +61,9 @@ class _AveragedWeight:
     def training_weight(self) -> Tensor:
         """The one that was put aside. Without one, or where the weight was edited, it follows from the average."""
         shown, anchor = self._like_weight(self._weight, precision_for(self._dtype)), self._anchor()
-        derived = self._like_weight(anchor + (shown - anchor) / self._average.reach(self._group), self._dtype)
+        reach = self._average.reach(self._group)
+        # An average that does not depend on the weight says nothing about it, so there an edit is taken as it is.
+        derived = self._like_weight(anchor + (shown - anchor) / reach if reach else shown, self._dtype)
         if TRAINING_WEIGHT not in self.state:
             return derived
         kept = self._like_weight(self._arrays.local(self.state[TRAINING_WEIGHT]), self._dtype)
@@ -61,13 +74,9 @@ class _AveragedWeight:
         return self._like_weight(self._arrays.local(self.state[self._average.key]), precision_for(self._dtype))
 
     def _exact(self, training: Tensor) -> Tensor:
-        arrays, remainder = self._arrays, self.state.get(REMAINDER)
-        if self._dtype not in HALVES or remainder is None or arrays.local(remainder).shape != training.shape:
-            return self._like_weight(training, precision_for(self._dtype))
-        remainder, exact = arrays.local(remainder), Array("exact", "float32")
-        held = WeightFormat(self._dtype, compact=arrays.dtype(remainder) == "int8")
-        sources = {held.visible.key: training, REMAINDER: self._like_weight(remainder, arrays.dtype(remainder))}
-        return computed(arrays, {exact: held.read()}, sources, training, "float32")[exact]
+        if self._dtype in HALVES:
+            return joined(self._arrays, training, self.state)
+        return self._like_weight(training, self._dtype)
 
     def _like_weight(self, value: Tensor, dtype: str, copy: bool = False) -> Tensor:
         # NumPy's arithmetic on an array without axes gives a scalar.
@@ -75,7 +84,7 @@ class _AveragedWeight:
 
 
 class Averaging:
-    """For an optimizer that keeps an average of its weights. List it before the front end's class."""
+    """What a front end's optimizer needs to show the average of `ema_decay`, or one that a rule keeps itself."""
 
     param_groups: list[Group]
     state: Any
@@ -86,13 +95,13 @@ class Averaging:
         """The front end's conditions for writing to weights. It raises where not all of them can be reached."""
         raise NotImplementedError
 
-    def _average_of(self, group: Group) -> Average | None:
-        return self._engine.rule.average
-
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Inside this block the parameters hold their average. Afterwards they are as before, bit for bit."""
+        if not any(_average_of(rule_of(group, self._engine.rule), group) for group in self.param_groups):
+            raise RuntimeError("this optimizer keeps no average of its weights: construct it with ema_decay=")
         was_showing = self._shows_average()
+        unmarked = [group for group in self.param_groups if SHOWS_AVERAGE not in group]
         with self._editing_weights():
             weights = [] if was_showing else self._averaged()
             originals = [weight.copy() for weight in weights]
@@ -108,19 +117,9 @@ class Averaging:
                 for weight, original in zip(weights, originals, strict=True):
                     weight.assign(original)
                 self._mark(was_showing)
+                for group in () if was_showing else unmarked:
+                    group.pop(SHOWS_AVERAGE, None)
                 self._open_blocks -= 1
-
-    def state_dict(self) -> dict[str, Any]:
-        self._refuse_inside_block("saved")
-        return super().state_dict()  # type: ignore[misc]
-
-    def load_state_dict(self, state_dict: Any) -> None:
-        self._refuse_inside_block("loaded")
-        super().load_state_dict(state_dict)  # type: ignore[misc]
-
-    def __getstate__(self) -> Any:
-        self._refuse_inside_block("copied or pickled")
-        return super().__getstate__()
 
     def _refuse_inside_block(self, action: str) -> None:
         if self._open_blocks:
@@ -134,14 +133,13 @@ class Averaging:
             group[SHOWS_AVERAGE] = shows_average
 
     def _averaged(self) -> list[_AveragedWeight]:
-        """A parameter that has not been stepped is its own average, and is left out."""
         host, weights = self._engine.host, {}
         places = ((at, index) for at, group in enumerate(self.param_groups) for index in range(len(group["params"])))
         for position, (at, index) in enumerate(places):
             group = self.param_groups[at]
-            param, average = group["params"][index], self._average_of(group)
+            param = group["params"][index]
             state = self.state.get(host.state.key(position, param), {})
-            if average and average.key in state:
+            if average := begun_average(rule_of(group, self._engine.rule), group, state):
                 with naming(parameter_name(group, at, index)):
                     weights[id(param)] = _AveragedWeight(host.arrays, average, param, state, group)
         return list(weights.values())
@@ -181,7 +179,7 @@ class Modes(Averaging):
         groups = state_dict.get("param_groups", ()) if isinstance(state_dict, Mapping) else ()
         if groups and "state" in state_dict and all("k" in each and "format_version" not in each for each in groups):
             state_dict = _from_schedulefree(groups, state_dict["state"])
-        super().load_state_dict(state_dict)
+        super().load_state_dict(state_dict)  # type: ignore[misc]
 
 
 def _from_schedulefree(groups: Sequence[Group], states: State) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from steprule.engine.inputs import State, naming
 from steprule.engine.interrupts import uninterrupted
 from steprule.engine.options import SHOWS_AVERAGE
-from steprule.engine.state.exact_weights import NewWeight, shown_value, split
+from steprule.engine.state.exact_weights import NewWeight, shown_value
 from steprule.engine.state.members import Member
+from steprule.engine.state.remainders import split
 from steprule.graph.shapes import ELEMENT
 from steprule.torch.arrays import TorchArrays, local
 from steprule.torch.shards import is_dtensor

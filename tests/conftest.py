@@ -8,12 +8,15 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the Triton kernels on a CUDA device")
+    parser.addoption("--self-check", action="store_true", help="check each Triton kernel first, as --gpu always does")
     parser.addoption("--slow", action="store_true", help="also run the tests that need minutes, or 12 GB of memory")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and runs only with --gpu")
     config.addinivalue_line("markers", "slow: runs only with --slow")
+    # A kernel that fails its check must fail the test, which would otherwise pass on the array path.
+    config.addinivalue_line("filterwarnings", "error:.*Triton kernels failed their check")
     # Test processes share the cores, so a spinning OpenMP thread would hold up the others.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("KERAS_BACKEND", "torch")
@@ -38,15 +41,26 @@ def backend(request, use_backend):
 def use_backend(request, monkeypatch):
     import numpy as np
 
+    from steprule.torch import gpu
+    from steprule.torch.host import device_route
+
+    on_gpu = request.config.getoption("--gpu")
+    if not (on_gpu or request.config.getoption("--self-check")):
+        # It would double the interpreter's work. test_self_check.py has it.
+        monkeypatch.setattr(gpu, "self_check", lambda *details: None)
+
     def use(name):
         if name == "triton" and not find_spec("triton"):
             pytest.skip("Triton has no build for this platform")
-        if name == "triton" and request.config.getoption("--gpu"):
-            return "cuda"
-        route = {"triton": "gpu"}.get(name, name), "chosen by the test"
+
+        def route(device):
+            if device.type != "cpu" or (name == "triton" and on_gpu):
+                return device_route(device)
+            return {"triton": "gpu"}.get(name, name), "chosen by the test"
+
         for module in ("host", "optimizer"):
-            monkeypatch.setattr(f"steprule.torch.{module}.device_route", lambda device: route)
-        return "cpu"
+            monkeypatch.setattr(f"steprule.torch.{module}.device_route", route)
+        return "cuda" if name == "triton" and on_gpu else "cpu"
 
     # The interpreter computes both sides of a `where` in NumPy.
     with np.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -148,7 +149,7 @@ def with_cache(folder):
     return {**os.environ, "XDG_CACHE_HOME": str(folder)}
 
 
-@pytest.mark.skipif(os.uname().sysname != "Linux", reason="moves the cache through XDG_CACHE_HOME")
+@pytest.mark.skipif(sys.platform != "linux", reason="moves the cache through XDG_CACHE_HOME")
 @pytest.mark.parametrize("processes", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_the_cache_is_private_and_survives_a_race_and_truncation(tmp_path, processes):
     with ThreadPoolExecutor(processes) as pool:
@@ -175,6 +176,7 @@ def test_a_processor_without_wide_vectors(tmp_path):
     assert python(program, env={**with_cache(tmp_path), "NUMBA_CPU_NAME": "generic"}) == "-0.5\n"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fork_during_another_threads_step_inherits_a_whole_step_and_can_go_on():
     code = """
         import os, signal, threading

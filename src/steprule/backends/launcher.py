@@ -1,6 +1,6 @@
 """What the engine and a compiling back end need of each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -36,4 +36,26 @@ class Launcher(Protocol):
     def run(self, each: Pass, settings: SettingsTable, controls: Controls) -> None: ...
 
     def totals(self, each: Pass) -> Sequence[Scalar]:
-        """The `tensor_totals` of the pass's last run, each added up over all the tensors."""
+        """The `tensor_totals` of the pass's last run, over all the tensors. A GPU gives each as an array of shares."""
+
+
+class Calculation(NamedTuple):
+    """A function from numbers to a tuple of `results` numbers, which can also be traced on symbols.
+
+    On a device its parameters are float64, but for the `singles`. Each of the `sums` may be given as shares to add up.
+    """
+
+    function: Callable[..., tuple[Scalar, ...]]
+    results: int
+    singles: tuple[str, ...] = ()
+    sums: tuple[str, ...] = ()
+
+
+class Calculator(Protocol):
+    """Runs calculations on a device, each in one launch."""
+
+    def number(self, value: Scalar) -> Scalar:
+        """`value` as a float64 on the device. It is `value` itself if that will do."""
+
+    def run(self, calculation: Calculation, lasting: Sequence[Scalar], others: Sequence[Scalar]) -> Sequence[Scalar]:
+        """The first results replace the `lasting` arguments, in place. The rest hold until the next such run."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from steprule.backends.cpu.threads import step_lock
 from steprule.backends.launcher import Controls, Scalar
-from steprule.engine.decisions import Decisions, LossScaling, is_known_false
+from steprule.engine.decisions import NO_SCALING, Decisions, LossScaling, is_known_false
 from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
 from steprule.engine.inputs import Group, Place, StepInputs
@@ -46,7 +46,7 @@ class Engine:
             if inputs.groups[0] is not self._first_group:
                 self.follow_first_group(inputs.groups)
             self.groups.refresh(inputs.groups)
-            if scaling and is_known_false(scaling.fits):
+            if scaling and isinstance(scaling.overflow, float) and scaling.overflow:
                 self.decisions.note_overflow(inputs.groups[0])
                 return False
             plan = self._bound_plan(inputs)
@@ -56,25 +56,33 @@ class Engine:
                     self._update(plan, inputs, _GO_AHEAD)
                     return True
                 with uninterrupted():
-                    controls = self.decisions.unscale(scaling) if scaling else _GO_AHEAD
-                    return self._decide_and_update(plan, inputs, controls, flush)
+                    return self._decide_and_update(plan, inputs, scaling, flush)
             finally:
                 plan.release()
                 self.planner.created.clear()
 
-    def _decide_and_update(self, plan: Plan, inputs: StepInputs, controls: Controls, flush: bool) -> Scalar:
+    def prepare(self, inputs: StepInputs) -> None:
+        """Makes the plan that the next step would make, and steps nothing."""
+        with self._lock:
+            self.follow_first_group(inputs.groups)
+            self.groups.refresh(inputs.groups)
+            self._bound_plan(inputs).release()
+            self.planner.created.clear()
+
+    def _decide_and_update(self, plan: Plan, inputs: StepInputs, scaling: LossScaling | None, flush: bool) -> Scalar:
         first = inputs.groups[0]
         accumulates = first["accumulate"] > 1
+        batch = controls = _GO_AHEAD
+        if scaling or accumulates:
+            batch, controls = self.decisions.admit(first, scaling or NO_SCALING, flush)
         if accumulates:
             if not flush:
-                plan.accumulation.run(self.groups, controls)
-            controls = self.decisions.count_batch(first, False if flush else controls.go, flush)
+                plan.accumulation.run(self.groups, batch)
             if is_known_false(controls.window_ends):
                 return False
         if first["max_grad_norm"] is not None:
             plan.measurement.run(self.groups, controls)
-            norm = self.decisions.measured_norm(plan.measurement, controls.scale)
-            controls = self.decisions.clip(first, controls, norm if plan.on_device else float(norm))
+            controls = self.decisions.clip(first, controls, batch.go, plan.measurement)
         if not is_known_false(controls.go):
             self._update(plan, inputs, controls)
             self._store_edited_state(plan, inputs)
@@ -122,6 +130,7 @@ class Engine:
             plan = self.planner.plan(inputs, plan.unchanged_entries(inputs) if plan else {})
             if first["accumulate"] == 1:
                 first.pop(PENDING, None)
+            self.decisions.follow(plan.entries, first)
             if not plan.bind(inputs):
                 raise RuntimeError("the parameters, gradients or state changed during the step")
         self.plan = plan

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 from steprule.backends.arrays.batched import ForEach
 from steprule.backends.arrays.library import ArrayLibrary, Tensor
 from steprule.backends.chunks import Table
-from steprule.backends.launcher import Launcher, Scalar
+from steprule.backends.launcher import Calculator, Launcher, Scalar
 from steprule.engine.geometry import Geometry
 from steprule.engine.planning.probe import Probe
 from steprule.graph.shapes import Shape, Varies
@@ -95,9 +95,6 @@ class Devices(Protocol):
 
     def cpu_threads(self) -> int: ...
 
-    def gpu_launcher(self, program: Program, table: Table, scratch: object, like: Tensor) -> Launcher:
-        """`scratch` owns memory that the table points to."""
-
     def for_each(self, arrays: list[Tensor]) -> ForEach | None:
         """How to apply an operation to a list of arrays like these, if the framework can."""
 
@@ -106,6 +103,18 @@ class Devices(Protocol):
 
     def announce_write(self, params: list[Tensor]) -> None:
         """Called before these parameters change."""
+
+
+class Gpu(Protocol):
+    """The means to run the "gpu" path, on the device of `like`."""
+
+    def fault(self, program: Program, like: Tensor, clips: bool) -> str | None:
+        """Why the program's kernels cannot be used there."""
+
+    def launcher(self, program: Program, table: Table, scratch: object, like: Tensor) -> Launcher:
+        """`scratch` owns memory that the table points to."""
+
+    def calculator(self, like: Tensor) -> Calculator: ...
 
 
 class Split(NamedTuple):
@@ -144,3 +153,4 @@ class Host(NamedTuple):
     devices: Devices
     # None for a framework that knows only one process.
     processes: Processes | None = None
+    gpu: Gpu | None = None

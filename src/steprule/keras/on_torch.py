@@ -88,16 +88,16 @@ class FusedStep:
         words = [word for name, spelling in spellings(optimizer.rule).items() if name != "lr" for word in spelling]
         self._read_attributes = attrgetter("convention", *words)
         self._regroup(optimizer)
+        self._follow_moved_counters()
 
     def _widen_own_scalars(self, optimizer: RuleOptimizer, device: torch.device | str) -> None:
         """A scalar slot that each weight has for itself is a float64 to the engine, so it too goes through a copy."""
-        self._own_scalars, self._own_counters = [], []
+        self._own_scalars = []
         keys = {slot.key for slot in optimizer.rule.state.values() if slot.kind == "scalar"}
         for param, tensors in zip(self._params, self._tensors, strict=True):
             for key in keys & tensors.keys():
                 self._state[param][key] = torch.zeros((), dtype=torch.float64, device=device)
-                self._own_scalars.append(tensors.pop(key))
-                self._own_counters.append(self._state[param][key])
+                self._own_scalars.append((self._state[param], key, tensors.pop(key)))
 
     def _regroup(self, optimizer: RuleOptimizer) -> None:
         settings = complete(optimizer.rule, {**optimizer._checked_for_step(), "lr": 0.0})
@@ -121,18 +121,30 @@ class FusedStep:
             rate if self._engine.host.devices.is_on_device(rate) else float(rate)
         )
         window = optimizer.gradient_accumulation_steps
-        self._counters[STEP.key].copy_(self._iterations // window if window else self._iterations)
+        _copy(self._counters[STEP.key], self._iterations // window if window else self._iterations)
         for key, scalar in self._scalars.items():
-            self._counters[key].copy_(scalar)
+            _copy(self._counters[key], scalar)
+        for counter, source in self._refreshed:
+            _copy(counter, source)
         plan = self._engine.plan
-        _copy_all(self._own_counters, self._own_scalars)
         self._engine.step(StepInputs(self._groups, self._members, self._params, ordered, self._state))
-        _copy_all(self._own_scalars, self._own_counters)
-        stepped = self._state[self._params[places[id(variables[0])]]]
-        for key, scalar in self._scalars.items():
-            scalar.copy_(stepped[key])
         if self._engine.plan is not plan:
             self._adopt_moved_state()
+            self._follow_moved_counters()
+        for state, key, scalar in self._own_scalars:
+            _copy(scalar, state[key])
+        stepped = self._state[self._params[places[id(variables[0])]]]
+        for key, scalar in self._scalars.items():
+            _copy(scalar, stepped[key])
+
+    def _follow_moved_counters(self) -> None:
+        """A plan replaces the counters that are not where a weight's path wants them. Those are set one by one."""
+        self._refreshed = [(state[key], scalar) for state, key, scalar in self._own_scalars]
+        for entry in self._engine.plan.entries if self._engine.plan else ():
+            for key in self._counters.keys() & entry.state.keys():
+                source = self._counters[key][entry.index]
+                if entry.state[key].data_ptr() != source.data_ptr():
+                    self._refreshed.append((entry.state[key], source))
 
     def _adopt_moved_state(self) -> None:
         """A new plan copies any state that is not laid out like its weight. The Keras variable must follow it."""
@@ -143,6 +155,10 @@ class FusedStep:
                     tensor.data, state[key] = state[key], tensor
 
 
-def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Between devices, the dtype changes on the CPU's side, because the other may have no float64."""
+    if target.is_cpu and not source.is_cpu:
+        source = source.cpu()
+    elif source.is_cpu and not target.is_cpu:
+        source = source.to(target.dtype)
+    target.copy_(source)

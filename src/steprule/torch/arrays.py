@@ -1,6 +1,8 @@
 """Tensors, gradients and state, as the engine needs to see them."""
 
 from collections.abc import Hashable, Mapping
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +27,24 @@ def local(array: Tensor) -> Tensor:
         if shards.is_dtensor(array):
             array = shards.shard(array)
     return torch.view_as_real(array) if array.is_complex() else array
+
+
+@cache
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs have none."""
+    try:
+        torch.empty((), dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
+class HostNumber(Tensor):
+    """A counter or scalar slot of a weight whose device has no float64. It stays behind when a trainer moves state."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        target = torch.empty((), dtype=torch.float32, device="cpu").to(*args, **kwargs)
+        return super().to(*args, **kwargs) if has_float64(target.device) else self
 
 
 class TorchArrays:
@@ -135,14 +155,17 @@ class TorchStateKeeping:
 
     def counter(self, value: Tensor | float, like: Tensor, path: Path, copy: bool = False) -> Tensor:
         device = like.device if path == "gpu" else "cpu"
-        if not isinstance(value, Tensor):
-            return torch.full((), float(value), dtype=torch.float64, device=device)
-        value = local(value)
-        if value.ndim or value.requires_grad:
-            value = value.detach().reshape(())
-        if type(value) is not Tensor:
-            value = value.as_subclass(Tensor)
-        return value.to(device, torch.float64, copy=copy)
+        if isinstance(value, Tensor):
+            number = local(value)
+            if number.ndim or number.requires_grad:
+                number = number.detach().reshape(())
+            if type(number) is not Tensor:
+                number = number.to(device).as_subclass(Tensor)
+            # It is widened only once it has left a device that may have no float64.
+            number = number.to(device).to(torch.float64, copy=copy)
+        else:
+            number = torch.full((), float(value), dtype=torch.float64, device=device)
+        return number if has_float64(like.device) else number.as_subclass(HostNumber)
 
     def set_counters(self, counters: list[Tensor], value: float) -> None:
         torch._foreach_copy_(counters, [counters[0].new_full((), value)] * len(counters))

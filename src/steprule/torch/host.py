@@ -1,5 +1,6 @@
 """torch as the engine's host, and its choice of a back end for each tensor."""
 
+import os
 from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
@@ -9,20 +10,19 @@ import torch
 from torch import Tensor
 
 from steprule.backends.arrays.batched import ForEach
-from steprule.backends.chunks import Table
-from steprule.backends.launcher import Launcher
 from steprule.engine.host import Host, Path
 from steprule.engine.planning.probe import Probe
 from steprule.engine.planning.python_probe import PythonProbe
-from steprule.program import Program
 from steprule.torch.arrays import PLAIN_TYPES, TorchArrays, TorchGradients, TorchStateKeeping
+from steprule.torch.gpu import CheckedGpu
 from steprule.torch.probe import native_probe
 from steprule.torch.shards import TorchProcesses
 
 
 def torch_host(processes: TorchProcesses | None = None) -> Host:
     arrays = TorchArrays()
-    return Host(arrays, TorchGradients(), TorchStateKeeping(), TorchDevices(arrays), processes or TorchProcesses())
+    host = Host(arrays, TorchGradients(), TorchStateKeeping(), TorchDevices(arrays), processes or TorchProcesses())
+    return host._replace(gpu=CheckedGpu(host))
 
 
 @cache
@@ -31,6 +31,8 @@ def device_route(device: torch.device) -> tuple[Path, str]:
         return "cpu", "dense CPU tensors"
     if device.type != "cuda":
         return "array", f"batched torch._foreach operations, as there is no kernel for {device.type}"
+    if os.environ.get("STEPRULE_TRITON") == "0":
+        return "array", "batched torch._foreach operations, as STEPRULE_TRITON=0 turns Triton off"
     if find_spec("triton") is None:
         return "array", "batched torch._foreach operations, as Triton is not installed"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
@@ -43,7 +45,6 @@ class TorchDevices:
 
     def __init__(self, arrays: TorchArrays) -> None:
         self._arrays = arrays
-        self._graph_owners: set[object] = set()
 
     def route(self, param: Tensor, settings: Mapping[str, object]) -> tuple[Path, str]:
         local = self._arrays.local(param)
@@ -56,11 +57,6 @@ class TorchDevices:
 
     def probe(self) -> Probe:
         return native_probe() or PythonProbe(self._arrays)
-
-    def gpu_launcher(self, program: Program, table: Table, scratch: object, like: Tensor) -> Launcher:
-        from steprule.backends.triton.launcher import TritonLauncher
-
-        return TritonLauncher(program, table, scratch, like.device, self._graph_owners)
 
     def for_each(self, arrays: list[Tensor]) -> ForEach:
         return _foreach if set(map(type, arrays)) <= set(PLAIN_TYPES) else _one_by_one

@@ -20,10 +20,11 @@ from steprule.graph.shapes import ELEMENT
 from steprule.rules import Rule
 from steprule.storage.weights import REMAINDER
 from steprule.torch import replicas
-from steprule.torch.arrays import local
+from steprule.torch.arrays import HostNumber, local
 from steprule.torch.backward import BackwardHooks, check_backward_settings, take_over
 from steprule.torch.dispatch import is_profiling, outside_compiler, set_grad_enabled, with_hooks
 from steprule.torch.host import device_route, torch_host
+from steprule.torch.self_check import on_one_path
 from steprule.torch.shards import TorchProcesses, enclosing_zero_peers, norm_peers
 
 _FLAGS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
@@ -100,7 +101,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         grads = [None] * len(params) if flush else [param.grad for param in params]
         if groups and groups[0].get("accumulate", 1) != 1 and not flush:
             self._check_replicas(params)
-        scaling = self._scaling(params) if hasattr(self, "found_inf") or self.defaults["capturable"] else None
+        scaling = self._scaling() if hasattr(self, "found_inf") else None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._check_capture(params)
         # A `with` block takes twice as long, which shows in a small model's step.
@@ -127,21 +128,18 @@ class RuleOptimizer(torch.optim.Optimizer):
         if any(param.grad is not None and id(param) not in fused for param in params):
             raise RuntimeError("before capturing a CUDA graph, every parameter must have taken a fused step on the GPU")
 
-    def _scaling(self, params: list[torch.Tensor]) -> LossScaling:
+    def _scaling(self) -> LossScaling:
         """GradScaler's scale and overflow flag. They stay on the device where a kernel can read them there."""
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", 0)
-        scale = 1.0 if scale is None else local(scale).reshape(()).double()
+        scale = 1.0 if scale is None else local(scale)
         if isinstance(overflow, torch.Tensor):
             overflow = local(overflow)
             if self._processes.norm_group:
                 # A rank that skipped the step alone would leave the others waiting for its norm.
-                overflow = self._processes.add_numbers([overflow], self._processes.norm_group)[0].to(overflow.device)
-        elif params and self.param_groups[0]["accumulate"] > 1:
-            # A CUDA graph must count the window on the device.
-            overflow = torch.zeros((), device=params[0].device)
-        if isinstance(overflow, torch.Tensor) and device_route(overflow.device)[0] == "gpu":
-            return LossScaling(scale, overflow.reshape(()) == 0)
-        return LossScaling(float(scale), not overflow)
+                overflow = self._processes.add_numbers([overflow], self._processes.norm_group)[0].to(overflow)
+            if device_route(overflow.device)[0] == "gpu":
+                return LossScaling(scale, overflow)
+        return LossScaling(float(scale), float(overflow))
 
     @cached_property
     def _step_supports_amp_scaling(self) -> bool:
@@ -190,11 +188,13 @@ class RuleOptimizer(torch.optim.Optimizer):
         saved, arrays = super().state_dict(), self._engine.host.arrays
         for group in saved.get("param_groups", ()):
             group.update(plain_settings(self.rule, group, arrays_too=True))
+            if PENDING in group:
+                group[PENDING] = int(group[PENDING])
         for key, state in saved.get("state", {}).items():
             if isinstance(state, dict) and getattr(state.get(REMAINDER), "dtype", None) == torch.int16:
                 pairs = local(state[REMAINDER]).unsqueeze(-1).view(torch.int8)
                 saved["state"][key] = {**state, REMAINDER: arrays.wrap(pairs, state[REMAINDER], ELEMENT)}
-        return saved
+        return _with_movable_numbers(saved)
 
     @outside_compiler
     @torch.no_grad()
@@ -223,17 +223,23 @@ class RuleOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if group["capturable"]:
                 _keep_rate_on_device(group)
+        if any(group["capturable"] for group in self.param_groups):
+            # The next step may be captured, and a plan cannot be made then.
+            members = [group["params"] for group in self.param_groups]
+            self._engine.prepare(StepInputs(self.param_groups, members, params, [None] * len(params), self.state))
 
     @torch.no_grad()
     def plain_state_dict(self) -> dict[str, Any]:
         """A checkpoint that torch.optim can load, whatever the storage format."""
-        return checkpoint.plain(self._engine, self.param_groups, self.state_dict())
+        # As in torch.optim, the array path keeps its counters on the CPU.
+        engine = Engine(self.rule, on_one_path(self._engine.host, "array"), self.defaults)
+        return _with_movable_numbers(checkpoint.plain(engine, self.param_groups, self.state_dict()))
 
     def __getstate__(self) -> dict[str, Any]:
         if self._processes.norm_group:
             raise TypeError("an optimizer with norm_group cannot be pickled or copied: save its state_dict()")
         self._engine.follow_first_group(self.param_groups)
-        skips = self._engine.decisions.overflows, self._engine.decisions.bad_norms
+        skips = int(self._engine.decisions.overflows), int(self._engine.decisions.bad_norms)
         return {**super().__getstate__(), "_given": self._given, "_in_backward": self._in_backward, "_skips": skips}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -248,6 +254,16 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._engine.follow_first_group(self.param_groups)
         if self._in_backward:
             self._backward_hooks.follow(self.param_groups)
+
+
+def _with_movable_numbers(saved: dict[str, Any]) -> dict[str, Any]:
+    """A Python number is exact, loads in torch.optim, and is left alone by `map_location`."""
+    for key, state in saved.get("state", {}).items():
+        if isinstance(state, dict):
+            numbers = {name: value.item() for name, value in state.items() if isinstance(value, HostNumber)}
+            if numbers:
+                saved["state"][key] = state | numbers
+    return saved
 
 
 def _keep_rate_on_device(group: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Describes tensors for the probe through libtorch's stable C interface."""
 
 import ctypes
+import sys
 from functools import cache
 
 import numpy as np
@@ -85,7 +86,8 @@ def native_probe() -> NativeProbe | None:
         return None
     context = np.zeros(_ITEM_BYTES + _CODES, np.int64)
     try:
-        library = ctypes.CDLL(torch._C.__file__)
+        # Windows does not look for a symbol in a library's dependencies.
+        library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
         getters = [library[f"aoti_torch_get_{name}"] for name in _GETTERS]
         context[:_TENSOR] = [ctypes.cast(getter, ctypes.c_void_p).value or 0 for getter in getters]
         constants = [

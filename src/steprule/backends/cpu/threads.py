@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import threading
 import time
 import weakref
@@ -64,6 +65,9 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def start_pool() -> None:
+    if sys.platform == "darwin":
+        # There Numba's OpenMP is a second runtime beside torch's, and the two can crash each other.
+        numba.config.THREADING_LAYER_PRIORITY = ["tbb", "workqueue", "omp"]
     # Starting the pool resets OpenMP's thread count, which torch shares, but only for the thread that does it.
     start_method = multiprocessing.get_start_method(allow_none=True)
     starter = threading.Thread(target=numba.get_num_threads)

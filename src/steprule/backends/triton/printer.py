@@ -71,3 +71,19 @@ class Printer:
                 text = _FORMS[symbol.op].format(*map(self.name, symbol.args), real=self.real, sqrt=self._sqrt)
             self._names[symbol] = f"{self._prefix}{len(self._names)}"
             yield f"{self._names[symbol]} = {text}"
+
+
+def indent(lines: Iterable[str]) -> Iterator[str]:
+    return (f"    {line}" for line in lines)
+
+
+def module_text(kernels: Mapping[str, Iterable[str]]) -> str:
+    """`kernels` has each one's statements, by its name and parameters.
+
+    Triton would compile a kernel again for an argument that is 1 or a multiple of 16, and that copy would be unchecked.
+    """
+    definitions = []
+    for header, body in kernels.items():
+        decorator = f"@triton.jit(do_not_specialize=range({header.count(',') + 1}))"
+        definitions.append("\n".join([decorator, f"def {header}:", *indent(body)]))
+    return "\n\n".join([PRELUDE, *definitions]) + "\n"

@@ -6,7 +6,8 @@ Totals use no atomic operation: each is added up by one program, in a fixed orde
 from collections.abc import Iterable, Iterator
 
 from steprule.backends.chunks import COLUMNS, START, STOP, TABLE_ROW
-from steprule.backends.triton.printer import PRELUDE, Printer
+from steprule.backends.triton.printer import Printer, indent, module_text
+from steprule.backends.triton.tiles import Tile, tiles_for
 from steprule.graph.leaves import INDEX, Array, Control, Setting
 from steprule.graph.passes import Axis, Pass
 from steprule.graph.shapes import BLOCK, Varies
@@ -17,9 +18,6 @@ from steprule.storage.blocks import BLOCK_LENGTH
 from steprule.table import GROUP, length_of, stride_of
 
 TENSORS_PER_PROGRAM = 128
-# With four warps, each thread has 16 elements, so even an 8-bit array moves 16 bytes at a time.
-TILE_BLOCKS = 16
-TILE_LENGTH = TILE_BLOCKS * BLOCK_LENGTH
 # A program that adds along an axis has this many totals, and takes this many terms of each at a time.
 AXIS_TOTALS, _AXIS_TERMS = 32, 64
 _SHARES_AT_ONCE = 256
@@ -42,15 +40,16 @@ class TritonSource:
         self.axis_kernels = {array.varies: f"add_up_{array.varies.name}" for array in each.axis_totals}
 
     def text(self) -> str:
-        kernels = {"prepare(table, settings, settings_width, controls, scalars, tensors)": self._prepare()}
+        kernels = {
+            "prepare(table, settings, settings_width, control0, control1, control2, scalars, tensors)": self._prepare()
+        }
         if self.sweeps:
             kernels["sweep(table, scalars, chunks, totals)"] = self._sweep()
         if self.finishes:
             kernels["finish(table, first_chunks, totals)"] = self._finish()
         for varies, name in self.axis_kernels.items():
             kernels[f"{name}(table, scalars, chunks)"] = self._add_up(varies)
-        definitions = ("\n".join(["@triton.jit", f"def {header}:", *_indent(body)]) for header, body in kernels.items())
-        return "\n\n".join([PRELUDE, *definitions]) + "\n"
+        return module_text(kernels)
 
     def _prepare(self) -> Iterator[str]:
         each, printer = self._each, Printer("x", "float64", "[1]", {})
@@ -68,7 +67,7 @@ class TritonSource:
                 case Setting() as setting:
                     return f"tl.load(group + {self._layout.settings.index(setting)}, mask=present)"
                 case Control(at):
-                    return f"tl.load(controls + {at} + tl.arange(0, 1))"
+                    return f"tl.load(control{at} + tl.arange(0, 1))"
             return f"{from_table(symbol.detail)}.to({'tl.int32' if symbol.kind == 'int' else 'tl.float64'})"
 
         yield f"tensor = tl.program_id(0).to(tl.int64) * {TENSORS_PER_PROGRAM} + tl.arange(0, {TENSORS_PER_PROGRAM})"
@@ -90,50 +89,65 @@ class TritonSource:
         count = len(self._each.tensor_totals)
         yield from self._find_chunk()
         for at in range(count):
-            yield f"total{at} = tl.zeros([{TILE_BLOCKS}, {BLOCK_LENGTH}], tl.{self._program.precision})"
+            yield f"total{at} = tl.zeros([], tl.float64)"
         yield from self._if_active(self._sweep_chunk())
         for at in range(count):
-            yield f"tl.store(totals + tl.program_id(0) * {count} + {at}, tl.sum(total{at}).to(tl.float64))"
+            yield f"tl.store(totals + tl.program_id(0) * {count} + {at}, total{at})"
 
     def _sweep_chunk(self) -> Iterator[str]:
-        each = self._each
-        yield f"blocks = tl.arange(0, {TILE_BLOCKS})[:, None]"
-        yield f"lanes = blocks * {BLOCK_LENGTH} + tl.arange(0, {BLOCK_LENGTH})[None, :]"
-        in_step = [array for array in (*each.loads, *each.stores) if array.varies is each.domain]
-        addresses = " | ".join(map(self._address, in_step)) or "first * 0"
-        yield f"wide_stop = tl.where((({addresses}) & 15) == 0, stop - {TILE_LENGTH - 1}, first)"
-        for masked, end in ((False, "wide_stop"), (True, "stop")):
-            yield f"while first < {end}:"
-            yield from _indent(self._tile(masked))
+        """Each loop takes what it can of the chunk, and leaves the rest to the next."""
+        for tile in tiles_for(self._program, self._each):
+            off_boundary = [f"({self._address(array)} & {size - 1})" for array, size in tile.wide.items()]
+            has_work = f"first + {0 if tile.masked else tile.length - 1} < stop"
+            yield f"if ({has_work}) & (({' | '.join(off_boundary) or 'first * 0'}) == 0):"
+            yield from indent(self._loop(tile, has_work))
 
-    def _tile(self, masked: bool) -> Iterator[str]:
-        each, printer = self._each, self._body_printer("y" if masked else "x")
+    def _loop(self, tile: Tile, has_work: str) -> Iterator[str]:
+        totals, x = range(len(self._each.tensor_totals)), tile.name
+        yield f"{x}_blocks = tl.arange(0, {tile.blocks})[:, None]"
+        yield f"{x}_lanes = {x}_blocks * {BLOCK_LENGTH} + tl.arange(0, {BLOCK_LENGTH})[None, :]"
+        for at in totals:
+            yield f"{x}_total{at} = tl.zeros([{tile.blocks}, {BLOCK_LENGTH}], tl.{self._program.precision})"
+        yield f"while {has_work}:"
+        yield from indent(self._tile(tile))
+        for at in totals:
+            yield f"total{at} += tl.sum({x}_total{at}).to(tl.float64)"
 
-        def access(array: Array) -> tuple[str, str]:
-            """The pointers, and the mask argument."""
-            if array in each.broadcast:
-                return self._pointers_at(array, "(first + lanes)"), ", mask=inside"
-            first = f"first // {BLOCK_LENGTH}" if array.varies is BLOCK else "first"
-            pointer = _pointer(f"{self._address(array)} + {first} * {ITEM_BYTES[array.dtype]}", array)
-            if array.varies is BLOCK:
-                return f"{pointer} + blocks", f", mask=blocks * {BLOCK_LENGTH} < stop - first" if masked else ""
-            return (f"{pointer} + lanes", ", mask=inside") if masked else (f"tl.multiple_of({pointer}, 16) + lanes", "")
+    def _tile(self, tile: Tile) -> Iterator[str]:
+        each, printer = self._each, self._body_printer(tile.name)
+        lanes = f"{tile.name}_lanes"
 
         def read(symbol: Symbol) -> str:
-            return "first.to(tl.int32) + lanes" if symbol is INDEX else _load(printer, symbol, *access(symbol.detail))
+            if symbol is INDEX:
+                return f"first.to(tl.int32) + {lanes}"
+            return _load(printer, symbol, *self._access(tile, symbol.detail))
 
         terms = [each.totals[array] for array in each.tensor_totals]
-        yield f"inside = lanes < {'stop - first' if masked else TILE_LENGTH}"
+        yield f"left = {'(stop - first).to(tl.int32)' if tile.masked else tile.length}"
+        yield f"inside = {lanes} < left"
         yield from printer.assign(_body_of([*each.stores.values(), *terms]), read)
         if any(array.varies is BLOCK for array in each.stores):
             # Every warp must have read a block's old scales before any warp replaces them.
             yield "tl.debug_barrier()"
         for array, value in each.stores.items():
-            pointers, mask = access(array)
+            pointers, mask = self._access(tile, array)
             yield f"tl.store({pointers}, {printer.name(value)}.to({_stored_type(array)}){mask})"
         for at, term in enumerate(terms):
-            yield f"total{at} += " + (f"tl.where(inside, {printer.name(term)}, 0.0)" if masked else printer.name(term))
-        yield f"first += {TILE_LENGTH}"
+            yield f"{tile.name}_total{at} += tl.where(inside, {printer.name(term)}, 0.0)"
+        yield f"first += {tile.length}"
+
+    def _access(self, tile: Tile, array: Array) -> tuple[str, str]:
+        """The pointers to an array's part of a tile, and the mask argument."""
+        blocks, lanes = f"{tile.name}_blocks", f"{tile.name}_lanes"
+        if array in self._each.broadcast:
+            return self._pointers_at(array, f"(first + {lanes})"), ", mask=inside"
+        first = f"first // {BLOCK_LENGTH}" if array.varies is BLOCK else "first"
+        pointer = _pointer(f"{self._address(array)} + {first} * {ITEM_BYTES[array.dtype]}", array)
+        if array.varies is BLOCK:
+            return f"{pointer} + {blocks}", f", mask={blocks} * {BLOCK_LENGTH} < left" if tile.masked else ""
+        if array in tile.wide:
+            pointer = f"tl.multiple_of({pointer}, {tile.wide[array]})"
+        return f"{pointer} + {lanes}", ", mask=inside" if tile.masked else ""
 
     def _finish(self) -> Iterator[str]:
         totals = self._each.tensor_totals
@@ -173,7 +187,7 @@ class TritonSource:
         yield f"    along = done + tl.arange(0, {_AXIS_TERMS})[None, :]"
         yield f"    index = start + along * {stride}"
         yield f"    inside = (which < stop) & (along < {length})"
-        yield from _indent(printer.assign(_body_of(terms.values()), read))
+        yield from indent(printer.assign(_body_of(terms.values()), read))
         for at, term in enumerate(terms.values()):
             yield f"    total{at} += tl.where(inside, {printer.name(term)}, 0.0)"
         yield f"    done += {_AXIS_TERMS}"
@@ -203,7 +217,7 @@ class TritonSource:
             as_bool = " != 0" if symbol.kind == "bool" else ""
             lines.append(f"scalar{column} = tl.load({self._scalar_cell(column)[0]}){as_bool}")
         yield f"if tl.load(cells + {len(each.scalars)}) != 0:"
-        yield from _indent([*lines, *body])
+        yield from indent([*lines, *body])
 
     def _body_printer(self, prefix: str) -> Printer:
         scalars = {symbol: f"scalar{column}" for column, symbol in enumerate(self._each.scalars)}
@@ -225,12 +239,8 @@ class TritonSource:
             index = f"{index} // {BLOCK_LENGTH}"
         elif array in self._each.broadcast:
             length, stride = self._axis_names(self._each.axis_to(array))
-            index = f"{index} // ({length} * {stride}) * {stride} + {index} % {stride}"
+            index = f"{index} // {stride} // {length} * {stride} + {index} % {stride}"
         return f"{_pointer(self._address(array), array)} + ({index})"
-
-
-def _indent(lines: Iterable[str]) -> Iterator[str]:
-    return (f"    {line}" for line in lines)
 
 
 def _body_of(outputs: Iterable[Symbol]) -> list[Symbol]:

@@ -49,8 +49,9 @@ class FusedBatch:
     def _make_launcher(self) -> Launcher:
         host, route = self._host, self.entries[0].route
         if route.path == "gpu":
+            assert host.gpu
             scratch = [entry.scratch for entry in self.entries]
-            return host.devices.gpu_launcher(self.program, self._table, scratch, host.arrays.local(self._params[0]))
+            return host.gpu.launcher(self.program, self._table, scratch, host.arrays.local(self._params[0]))
         launcher = CpuLauncher(self.program, self._table, host.devices.cpu_threads, route.view_axes)
         if not (route.geometry.dense or route.view_axes):
             launcher.use_chunks(np.concatenate([_runs_of_view(row, entry) for row, entry in enumerate(self.entries)]))

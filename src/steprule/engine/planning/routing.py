@@ -74,8 +74,9 @@ def choose_route(
         raise ValueError(f"it is complex, and {variant.rule.name} works on the rows or columns of real numbers")
     if settings["lazy"] and not program.is_elementwise:
         raise ValueError(f"lazy=True steps only some rows, but {variant.rule.name} needs the whole tensor for each")
+    clips = settings["max_grad_norm"] is not None
     if host.processes:
-        host.processes.check_whole(param, program, clips=settings["max_grad_norm"] is not None)
+        host.processes.check_whole(param, program, clips)
 
     route = Route(program, *host.devices.route(param, settings), geometry, sharding)
     if route.path != "array" and form.handling is Handling.LAZY_ROWS:
@@ -83,6 +84,8 @@ def choose_route(
             route.path, route.reason = "array", "lazy rows"
     elif route.path != "array" and not geometry.dense:
         _route_view(route)
+    if route.path == "gpu" and host.gpu and (fault := host.gpu.fault(program, weight, clips)):
+        route.path, route.reason = "array", fault
     return route
 
 

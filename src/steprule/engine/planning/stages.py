@@ -32,7 +32,7 @@ class Batch(Protocol):
     def run(self, each: Pass, groups: GroupTable, controls: Controls) -> None: ...
 
     def totals(self, each: Pass) -> Sequence[Scalar]:
-        """The `tensor_totals` of the pass's last run, each added up over the batch."""
+        """The `tensor_totals` of the pass's last run, over the batch. A GPU gives each as an array of shares."""
 
 
 class PlannedStage:

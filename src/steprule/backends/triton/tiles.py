@@ -1,0 +1,46 @@
+"""How a kernel's loops cut a chunk into tiles, and how many bytes a thread moves at a time."""
+
+from typing import NamedTuple
+
+from steprule.graph.leaves import Array
+from steprule.graph.passes import Pass
+from steprule.program import Program
+from steprule.storage.bits import ITEM_BYTES
+from steprule.storage.blocks import BLOCK_LENGTH
+
+THREADS = 128
+_WIDEST_ACCESS = 16
+
+
+class Tile(NamedTuple):
+    """`wide` has the bytes in one access to an array, whose address must be a multiple of them."""
+
+    name: str
+    blocks: int
+    wide: dict[Array, int]
+    masked: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.blocks * BLOCK_LENGTH
+
+
+def tiles_for(program: Program, each: Pass) -> list[Tile]:
+    """From the quickest to the one that takes anything."""
+    arrays = [array for array in (*each.loads, *each.stores) if array.varies is each.domain]
+    if each.has_blocks:
+        # Each thread repeats its block's own arithmetic, so it takes many neighbours. 16 need twice the registers.
+        neighbours = elements = 8
+    else:
+        # With the same neighbours in every array, threads pass nothing to each other and need no barrier.
+        neighbours = _WIDEST_ACCESS // ITEM_BYTES[program.precision]
+        elements = 2 * neighbours
+    blocks = elements * THREADS // BLOCK_LENGTH
+    wide = {array: min(neighbours * ITEM_BYTES[array.dtype], _WIDEST_ACCESS) for array in arrays}
+    tiles = [Tile("aligned", blocks, wide)]
+    # Users' arrays may start anywhere: gradients in a DDP bucket, and weights in a flat buffer.
+    for name, array in (("loose_grad", program.grad), ("loose_weight", program.weight.visible)):
+        if array in wide and len(wide) > 1:
+            wide = {other: size for other, size in wide.items() if other != array}
+            tiles.append(Tile(name, blocks, wide))
+    return [*tiles, Tile("rest", 2 * THREADS // BLOCK_LENGTH, {}, masked=True)]

@@ -1,0 +1,166 @@
+"""Tries a program's GPU kernels on scratch tensors, against the array path."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steprule.backends.arrays.eager import EagerLoop
+from steprule.backends.arrays.evaluator import Evaluator
+from steprule.engine.decisions import LossScaling
+from steprule.engine.engine import Engine
+from steprule.engine.host import Devices, Host, Path
+from steprule.engine.inputs import StepInputs
+from steprule.engine.options import complete
+from steprule.engine.planning.routing import Programs
+from steprule.graph.leaves import Array
+from steprule.graph.passes import Pass
+from steprule.graph.shapes import ELEMENT
+from steprule.graph.symbols import lift
+from steprule.program import Program
+from steprule.storage.bits import EPSILON
+from steprule.torch.library import TORCH
+
+# Whole tiles and a ragged end.
+_ROWS, _COLUMNS = 9, 131
+# By how many elements each tensor's weight and gradient are off their alignment. Each case has a loop of its own.
+_OFFSETS = ((0, 0), (0, 1), (1, 1))
+# Relative. It is well above what the order of operations, and a GPU's quick division and roots, can change.
+_NOISE = {"float32": 2e-5, "float64": 1e-10}
+# Relative. An 8-bit remainder rounds a weight, and compact state may use estimates of roots and reciprocals.
+_COMPACT_WEIGHT_ERROR = 2.0**-11
+
+
+def self_check(host: Host, program: Program, device: torch.device, clips: bool) -> str | None:
+    """Why the kernels of the program and of a step's decisions cannot be used on the device, or None if they can.
+
+    Each tensor's values are compared once they are decoded. Beside the format's rounding, an element may be off by as
+    much as the array path's own result moves when the gradients are nudged. So a discontinuity raises no false alarm.
+    """
+    noise = _NOISE[program.precision]
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        start = _Trial(host, program, device, clips)
+        start.step("array", seed=1)
+        expected, *nudged = (start.next_values("array", nudge) for nudge in (0.0, noise, -noise))
+        try:
+            actual = start.next_values("gpu", 0.0)
+        except Exception as error:
+            # A missing compiler, header or driver can raise nearly anything.
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    is_compact = program.compact_remainder or program.state_dtype != program.precision
+    rounding = {"weight": _COMPACT_WEIGHT_ERROR if is_compact else 0.0}
+    for name, values in expected.items():
+        spread = np.nan_to_num(np.maximum(*(abs(other[name] - values) for other in nudged)), nan=np.inf)
+        size = abs(values[np.isfinite(values)]).max(initial=0.0)
+        allowed = (noise + rounding.get(name, 4 * EPSILON[program.state_dtype])) * size
+        allowed += 2 * spread + 16 * np.median(spread)
+        is_same = (actual[name] == values) | (np.isnan(actual[name]) & np.isnan(values))
+        if not (is_same | (abs(actual[name] - values) <= allowed)).all():
+            return f"their {name} differs from the array path's"
+    return None
+
+
+class _OnePath:
+    """A host's devices, with the choice of a path already made."""
+
+    def __init__(self, devices: Devices, path: Path) -> None:
+        self._devices, self._path = devices, path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._devices, name)
+
+    def route(self, param: Tensor, settings: Mapping[str, object]) -> tuple[Path, str]:
+        return "array" if settings.get("stays_on_arrays") else self._path, "chosen in advance"
+
+
+def on_one_path(host: Host, path: Path) -> Host:
+    return host._replace(devices=_OnePath(host.devices, path))
+
+
+class _OneProgram(Programs):
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def interned(self, program: Program) -> Program:
+        return self._program
+
+
+class _Trial:
+    """A scratch optimizer that runs the program under GradScaler, whatever its own settings would choose."""
+
+    def __init__(self, host: Host, program: Program, device: torch.device, clips: bool) -> None:
+        self._host, self._program, self._device, self._clips = host._replace(processes=None), program, device, clips
+        ndim = program.variant.ndim
+        self._shape = (*[1] * (ndim - 2), _ROWS, _COLUMNS) if ndim > 1 else (_ROWS * _COLUMNS,)
+        # The first tensor stays on the array path, so that the norm has two parts to add.
+        self._offsets = ((0, 0), *_OFFSETS)
+        self._weights = self._numbers(seed=0)
+        self._state: dict[int, dict[str, Tensor]] = {}
+
+    def _numbers(self, seed: int) -> list[Tensor]:
+        """Of one size, and with signs that every seed shares, so that no average cancels."""
+        shape = (len(self._offsets), *self._shape)
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], shape)
+        return list(torch.from_numpy(signs * np.random.default_rng(seed).uniform(0.5, 1.5, shape)))
+
+    def _placed(self, values: Tensor, dtype: str, offset: int) -> Tensor:
+        memory = torch.empty(offset + values.numel(), dtype=getattr(torch, dtype), device=self._device)
+        return memory[offset:].view(self._shape).copy_(values)
+
+    def step(self, path: Path, seed: int, nudge: float = 0.0) -> Engine:
+        """One update, on copies of the weights."""
+        program, rule, offsets = self._program, self._program.variant.rule, self._offsets
+        window = 2 if program.accumulates else 1
+        options = {"lr": 1.0, "accumulate": window, "max_grad_norm": 50 * (1 + nudge) if self._clips else None}
+        settings = complete(rule, {"convention": next(iter(rule.conventions)), **options})
+        groups = [{**settings, "stays_on_arrays": True}, settings]
+        engine = Engine(rule, on_one_path(self._host, path), settings, programs=_OneProgram(program))
+        engine.follow_first_group(groups)
+        engine.groups.refresh(groups)
+        # With usual numbers, some terms would be too small to see.
+        engine.groups.table[:] = np.linspace(0.25, 0.75, engine.groups.table.shape[1])
+
+        weights = [self._placed(x, program.weight_dtype, at) for x, (at, _) in zip(self._weights, offsets, strict=True)]
+        grads: list[Tensor | None] = [
+            self._placed(x, program.grad_dtype, at) for x, (_, at) in zip(self._numbers(seed), offsets, strict=True)
+        ]
+        state = {weights[at]: copy.deepcopy(kept) for at, kept in self._state.items()}
+        scale, overflow = (torch.full((), x, dtype=torch.float32, device=self._device) for x in (0.75 + nudge, 0.0))
+        for _ in range(window):
+            inputs = StepInputs(groups, [weights[:1], weights[1:]], weights, grads, state)
+            engine.step(inputs, LossScaling(scale, overflow))
+        self._weights, self._state = weights, {at: state.get(weight, {}) for at, weight in enumerate(weights)}
+        return engine
+
+    def next_values(self, path: Path, nudge: float) -> dict[str, np.ndarray]:
+        """What one more update would give, decoded, with all the tensors in a row. This trial is left as it is."""
+        trial = copy.copy(self)
+        engine = trial.step(path, seed=2, nudge=nudge)
+        assert engine.plan
+        found = [self._decoded({**entry.state, "weight": entry.param}) for entry in engine.plan.entries]
+        values = {name: np.concatenate([_flat(each[name]) for each in found]) for name in found[0]}
+        if self._clips:
+            values["gradient norm"] = np.array([float(engine.decisions.grad_norm or 0.0)])
+        return values
+
+    def _decoded(self, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
+        program, slots = self._program, self._program.variant.rule.state
+        coded = {
+            slots[name].key: program.state.read(name) for name in program.variant.slots if slots[name].may_be_compact
+        }
+        coded["weight"] = program.weight.read()
+        stores = {Array(key, program.precision): value for key, value in coded.items()}
+        each, known = Pass(ELEMENT, lift(True, "bool"), stores, {}), {}
+        dtype = getattr(torch, program.precision)
+        decoded = {key: torch.empty(self._shape, dtype=dtype, device=self._device) for key in coded}
+        Evaluator(each.scalars)(TORCH, "float64", known)
+        EagerLoop(TORCH, each, program.precision).run(arrays, decoded, known, range(len(self._shape)))
+        encoded = {array.key for array in each.loads}
+        return decoded | {array.key: arrays[array.key] for array in program.kept if array.key not in encoded}
+
+
+def _flat(array: Tensor) -> np.ndarray:
+    return array.cpu().double().numpy().ravel()

@@ -179,7 +179,8 @@ class TritonSource:
             return _load(printer, symbol, self._pointers_at(symbol.detail, "index"), ", mask=inside")
 
         yield f"which = first + tl.arange(0, {AXIS_TOTALS})[:, None]"
-        yield f"start = which // {stride} * {length} * {stride} + which % {stride}"
+        yield f"outer = which // {stride}"
+        yield f"start = which + outer * ({length} - 1) * {stride}"
         for at in range(len(terms)):
             yield f"total{at} = tl.zeros([{AXIS_TOTALS}, {_AXIS_TERMS}], {printer.real})"
         yield "done = first * 0"
@@ -239,7 +240,9 @@ class TritonSource:
             index = f"{index} // {BLOCK_LENGTH}"
         elif array in self._each.broadcast:
             length, stride = self._axis_names(self._each.axis_to(array))
-            index = f"{index} // {stride} // {length} * {stride} + {index} % {stride}"
+            # Its place is [outer, along, inner], and this drops `along` without a third division.
+            line = f"({index} // {stride})"
+            index = f"{index} - ({line} - {line} // {length}) * {stride}"
         return f"{_pointer(self._address(array), array)} + ({index})"
 
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-slow test-gpu test-installs bench
+.PHONY: demo test lint test-slow test-gpu test-arm test-installs bench
 
 # `make demo DATA=folder` trains on MNIST in place of the digits.
 demo: .venv/.demo
@@ -21,6 +21,9 @@ test-slow: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
 	$(BIN)/pytest --gpu tests/kernels tests/rules tests/storage tests/engine tests/torch_front
+
+test-arm: .venv/.dev
+	$(BIN)/python tests/on_arm.py
 
 test-installs: .venv/.dev
 	$(BIN)/python tests/installs.py

@@ -14,11 +14,14 @@ def build(**settings):
     return optim.NAdam([randn(64, 128).cuda(), randn(7).cuda()], **settings)
 
 
+@pytest.mark.parametrize("reloaded", [False, True])
 @pytest.mark.parametrize("settings", FEATURES, ids=str)
-def test_a_cuda_graph_replays_under_a_schedule(settings):
+def test_a_cuda_graph_replays_under_a_schedule(settings, reloaded):
     graphed, eager = build(capturable=True, **settings), build(**settings)
     schedulers = [optim.lr_scheduler.ExponentialLR(optimizer, 0.7) for optimizer in (graphed, eager)]
     run(graphed, 2), run(eager, 2)
+    if reloaded:
+        graphed.load_state_dict(graphed.state_dict())
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         graphed.step()
     for step in range(2, 8):

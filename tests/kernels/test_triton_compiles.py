@@ -5,43 +5,73 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import NAMES, python
 
-COMPILE = """
-import json, re, triton, reducing
+COMPILE = r"""
+import json, re, subprocess, tempfile, triton, reducing
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from steprule import RULES
-from steprule.backends.triton.launcher import load_kernels
+from steprule.backends.triton.calculation import calculation_text
+from steprule.backends.triton.launcher import OPTIONS, load_kernels
 from steprule.backends.triton.source import TritonSource
+from steprule.backends.triton.tiles import THREADS, tiles_for
+from steprule.engine.calculations import ADD_SQUARES, ADMIT, CLIP
 from steprule.graph.shapes import ELEMENT
 from steprule.program import Program
 from steprule.storage.bits import ITEM_BYTES
 
-SIGNATURES = {
-    "prepare": {
-        "table": "*i64", "settings": "*fp64", "settings_width": "i32", "controls": "*fp64", "scalars": "*i64",
-        "tensors": "i32",
-    },
-    "finish": {"table": "*i64", "first_chunks": "*i64", "totals": "*fp64"},
-    "add_up": {"table": "*i64", "scalars": "*i64", "chunks": "*i64"},
-    "sweep": {"table": "*i64", "scalars": "*i64", "chunks": "*i64", "totals": "*fp64"},
-}
+
+def type_of(name):
+    if name in ("table", "scalars", "chunks", "first_chunks"):
+        return "*i64"
+    return "i32" if name.endswith(("tensors", "_width", "_count", "_stride")) else "*fp64"
+
+
+def compiled(text, capability):
+    kernels = {name: each for name, each in vars(load_kernels(text)).items() if hasattr(each, "arg_names")}
+    for name in kernels.keys() - {"power"}:
+        source = ASTSource(kernels[name], {each: type_of(each) for each in kernels[name].arg_names})
+        yield name, triton.compile(source, target=GPUTarget("cuda", capability, 32), options=OPTIONS)
+
+
+def resources(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := folder + "/kernel.cubin", "wb") as file:
+            file.write(kernel.asm["cubin"])
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return [int(number) for number in re.search(r"REG:(\d+) STACK:(\d+)", text).groups()]
+
+
+def wide_bytes(ptx, verb):
+    accesses = re.findall(verb + r"\.global\.(?:v(\d)\.)?b(\d+)", ptx)
+    return sum(size for lanes, bits in accesses if (size := int(lanes or 1) * int(bits) // 8) >= 8)
+
+
 results = []
+for calculation in (ADMIT, ADD_SQUARES, CLIP):
+    for capability in (80, 90):
+        assert dict(compiled(calculation_text(calculation), capability))
 for name, weights, state, part, capability in CASES:
     rule = RULES.get(name.lower()) or getattr(reducing, name)
     variant = rule.variant(rule.settings("torch", {"momentum": 0.9}))
     program = Program(variant, weights, weights, state, state == "int8", part == "accumulation")
     for each in sum(program.update, []) if part == "update" else [getattr(program, part)]:
-        for kernel_name, kernel in vars(load_kernels(TritonSource(program, each))).items():
-            for signature in [signature for word, signature in SIGNATURES.items() if kernel_name.startswith(word)]:
-                ptx = triton.compile(ASTSource(kernel, signature), target=GPUTarget("cuda", capability, 32)).asm["ptx"]
-            if kernel_name == "sweep" and each.domain is ELEMENT and not each.axis_totals:
-                moved = (each.loads, each.stores)
-                needed = [sum(ITEM_BYTES[a.dtype] for a in arrays if a.varies is ELEMENT) for arrays in moved]
-                wide = [len(re.findall(verb + r"\\.global\\.(?:v4\\.b32|v2\\.b64)", ptx)) for verb in ("ld", "st")]
-                results.append({"needed": needed, "wide": wide, "target": f"sm_{capability}" in ptx})
+        sweep = dict(compiled(TritonSource(program, each).text(), capability)).get("sweep")
+        if sweep and each.domain is ELEMENT and not each.axis_totals:
+            ptx = sweep.asm["ptx"]
+            loops = [loop for _, loop in re.findall(r"^(\$L__BB\w+):(.*?)bra\s+\1;", ptx, re.S | re.M)]
+            tiles = tiles_for(program, each)
+            result = {"case": [name, weights, state, part], "resources": resources(sweep), "wide": [], "needed": []}
+            for tile, loop in zip(tiles[:-1], loops):
+                result["wide"].append([wide_bytes(loop, "ld"), wide_bytes(loop, "st")])
+                moved = [sum(ITEM_BYTES[a.dtype] for a in tile.wide if a in some) for some in (each.loads, each.stores)]
+                result["needed"].append([size * tile.length // THREADS for size in moved])
+            if not each.has_blocks:
+                result["barriers"] = {tile.name: loop.count("bar.sync") for tile, loop in zip(tiles, loops)}
+            results.append(result | {"loops": [len(loops), len(tiles)], "target": f"sm_{capability}" in ptx})
 print(json.dumps(results))
 """
 
@@ -51,6 +81,8 @@ QUICK = [
     *((name, *FORMATS[at % 4], "update", (80, 90)[at // 4 % 2]) for at, name in enumerate(NAMES)),
     ("ANCHORED", "bfloat16", "int8", "update", 90),
     ("AdamW", "float32", "float32", "update", 90),
+    ("AdamW", "bfloat16", "float32", "update", 90),
+    ("AdamW", "bfloat16", "int8", "update", 90),
     ("AdamW", "bfloat16", "float32", "measurement", 90),
     ("AdamW", "float32", "float32", "accumulation", 80),
 ]
@@ -64,11 +96,14 @@ EVERY = [
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton has no build for this platform")
 @pytest.mark.parametrize("cases", [QUICK, pytest.param(EVERY, marks=pytest.mark.slow)], ids=["quick", "every"])
-def test_full_tiles_move_16_bytes_at_a_time(cases):
+def test_aligned_arrays_get_wide_accesses_and_plain_formats_no_barrier(cases):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     results = json.loads(python(f"CASES = {cases}\n{COMPILE}", env=environment, cwd=Path(__file__).parents[1]))
     assert len(results) >= len(cases)
-    # A thread has 16 elements of each array, so it needs one wide access for each byte of an element.
-    assert [(result["wide"], result["target"]) for result in results] == [
-        (result["needed"], True) for result in results
-    ]
+    for result in results:
+        assert result["target"] and result["loops"][0] == result["loops"][1], result
+        assert all(np.ravel(result["wide"]) >= np.ravel(result["needed"])), result
+        # Threads trade a misaligned weight's elements, so that their narrow stores still lie side by side.
+        assert not any(count for name, count in result.get("barriers", {}).items() if name != "loose_weight"), result
+        registers, spilled = result["resources"]
+        assert (registers <= 128 and not spilled) or result["case"][0] != "AdamW", result

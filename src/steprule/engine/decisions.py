@@ -81,10 +81,12 @@ class Decisions:
         if calculator and (is_array(scaling.overflow) or is_array(pending)):
             lasting = (self.overflows, pending) if window > 1 else (self.overflows,)
             others = (*scaling, *counts) if window > 1 else (0, *scaling, *counts)
-            results = calculator.run(ADMIT, lasting, others)
+            self.overflows, pending, scale, fits, mean, ends = calculator.run(ADMIT, lasting, others)
         else:
-            results = admit(int(self.overflows), int(pending), *map(float, scaling), *counts)
-        self.overflows, pending, scale, fits, mean, ends = results
+            numbers = float(scaling.scale), float(scaling.overflow)
+            overflows, pending, scale, fits, mean, ends = admit(0, int(pending), *numbers, *counts)
+            if overflows:
+                self.note_overflow(first_group)
         batch = Controls(scale, go=fits, window_ends=fits)
         if window == 1:
             return batch, batch

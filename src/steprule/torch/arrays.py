@@ -42,6 +42,12 @@ def has_float64(device: torch.device) -> bool:
 class HostNumber(Tensor):
     """A counter or scalar slot of a weight whose device has no float64. It stays behind when a trainer moves state."""
 
+    # What is computed from it is an ordinary tensor.
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone().as_subclass(HostNumber)
+
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         target = torch.empty((), dtype=torch.float32, device="cpu").to(*args, **kwargs)
         return super().to(*args, **kwargs) if has_float64(target.device) else self

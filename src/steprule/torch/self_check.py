@@ -19,7 +19,7 @@ from steprule.engine.planning.routing import Programs
 from steprule.graph.leaves import Array
 from steprule.graph.passes import Pass
 from steprule.graph.shapes import ELEMENT
-from steprule.graph.symbols import lift
+from steprule.graph.symbols import Symbol, lift
 from steprule.program import Program
 from steprule.storage.bits import EPSILON
 from steprule.torch.library import TORCH
@@ -153,7 +153,8 @@ class _Trial:
         }
         coded["weight"] = program.weight.read()
         stores = {Array(key, program.precision): value for key, value in coded.items()}
-        each, known = Pass(ELEMENT, lift(True, "bool"), stores, {}), {}
+        each = Pass(ELEMENT, lift(True, "bool"), stores, {})
+        known: dict[Symbol, float] = {}
         dtype = getattr(torch, program.precision)
         decoded = {key: torch.empty(self._shape, dtype=dtype, device=self._device) for key in coded}
         Evaluator(each.scalars)(TORCH, "float64", known)

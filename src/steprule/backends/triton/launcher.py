@@ -85,17 +85,18 @@ class _Argument:
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float64) -> None:
         self._cell = torch.empty((), dtype=dtype, device=device)
         self._holds: float | None = None
+        # Once a CUDA graph writes the cell, what it holds is unknown.
         self._is_replayed = False
 
     def holding(self, value: Scalar, capturing: bool) -> torch.Tensor:
         """`value` may be an array of shares."""
         cell = self._cell
+        self._is_replayed |= capturing
         if isinstance(value, torch.Tensor):
             if value.device == cell.device and value.dtype == cell.dtype:
                 return value
             self._holds = None
             return cell.copy_(value.sum() if value.ndim else value)
-        self._is_replayed |= capturing
         if value != self._holds or self._is_replayed:
             self._holds = value
             cell.fill_(value)

@@ -1,6 +1,7 @@
 """Steps every rule and format with kernels compiled for 64-bit Arm, in an emulator: `make test-arm`.
 
-It needs `qemu-aarch64-static` and `micromamba` on the path, and keeps an Arm Python in build/arm.
+It needs `qemu-aarch64-static` and `micromamba` on the path, and keeps an Arm Python in build/arm. Pass names of rules
+to check only those.
 """
 
 import os
@@ -17,8 +18,8 @@ FORMATS = [
     ("float64", None, 1e-11),
     ("float32", None, 1e-4),
     ("float32", "bfloat16", 0.02),
-    ("float16", None, 0.02),
-    ("bfloat16", "int8", 0.1),
+    ("float16", None, 1e-4),
+    ("bfloat16", "int8", 0.04),
 ]
 
 
@@ -39,7 +40,9 @@ def emulate():
     }
     # With this processor, the emulator needs no time for pointer authentication.
     emulator = ["qemu-aarch64-static", "-cpu", "neoverse-n1", "-L", HOME / "aarch64-conda-linux-gnu" / "sysroot"]
-    subprocess.run([*emulator, HOME / "bin" / "python", __file__], check=True, env={**os.environ, **paths})
+    subprocess.run(
+        [*emulator, HOME / "bin" / "python", __file__, *sys.argv[1:]], check=True, env={**os.environ, **paths}
+    )
 
 
 def drift(kind, settings, recurrence, dtype, state_dtype):
@@ -76,6 +79,7 @@ def check():
     for name in ("Factored", "Anchored"):
         rule, settings, recurrence = CASES[name]
         rules[name] = optim.from_rule(rule), settings, recurrence
+    rules = {name: rules[name] for name in sys.argv[1:] or rules}
     failures = 0
     for name, parts in rules.items():
         for dtype, state_dtype, allowed in FORMATS:

@@ -130,9 +130,6 @@ class NumpyDevices:
     def cpu_threads(self) -> int:
         return self._threads
 
-    def gpu_launcher(self, *details: object) -> NoReturn:
-        raise TypeError("NumPy has no GPU arrays")
-
     def for_each(self, arrays: list[np.ndarray]) -> None:
         return None
 

@@ -80,8 +80,9 @@ def choose_route(
         raise ValueError(f"differentiable=True cannot follow {variant.rule.name}'s matrix products")
     if settings["lazy"] and not program.is_elementwise:
         raise ValueError(f"lazy=True steps only some rows, but {variant.rule.name} needs the whole tensor for each")
+    clips = settings["max_grad_norm"] is not None
     if host.processes:
-        host.processes.check_whole(param, program, clips=settings["max_grad_norm"] is not None)
+        host.processes.check_whole(param, program, clips)
     if program.uses_axes and not sharding and tuple(param.shape[-2:]) == (1, 1):
         program = programs.interned(replace(program, is_collapsed=True))
 
@@ -91,6 +92,8 @@ def choose_route(
             route.path, route.reason = "array", "lazy rows"
     elif route.path != "array" and not geometry.dense:
         _route_view(route)
+    if route.path == "gpu" and host.gpu and (fault := host.gpu.fault(program, weight, clips)):
+        route.path, route.reason = "array", fault
     return route
 
 

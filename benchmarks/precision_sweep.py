@@ -40,6 +40,7 @@ KINDS = {
     "plain": Kind(),
     "noise": Kind(mean=0.0),
     "steady": Kind(mean=10.0),
+    "steadier": Kind(mean=30.0),
     "5 dec": Kind(decades=5),
     "12 dec": Kind(scale=1e6, decades=12),
     "sparse": Kind(density=0.02),
@@ -59,6 +60,7 @@ BETAS = [(0.9, 0.999), (0.9, 0.95), (0.99, 0.95), (0.9, 0.5), (0.0, 0.999), (0.9
 CASES: list[tuple[str, dict[str, Any]]] = [
     *((name, {"betas": betas}) for name in ("Adam", "Adamax") for betas in BETAS),
     *(("Adam", {"amsgrad": True, "betas": betas}) for betas in BETAS),
+    *(("Adam", {"betas": betas}) for betas in [(0.99, 0.981), (0.999, 0.9981), (0.97, 0.95)]),
     ("Adam", {"amsgrad": True, "convention": "optax"}),
     ("Adam", {"eps": 1e-3, "weight_decay": 0.01}),
     ("AdamW", {"convention": "keras"}),
@@ -70,7 +72,7 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("RMSprop", {"centered": True}),
     ("RMSprop", {"momentum": 0.9, "centered": True, "convention": "keras"}),
     ("RMSprop", {"momentum": 0.99, "convention": "tf1"}),
-    *(("SGD", {"momentum": momentum}) for momentum in (0.9, 0.99, 0.999)),
+    *(("SGD", {"momentum": momentum}) for momentum in (0.9, 0.98, 0.99, 0.999)),
     ("SGD", {"momentum": 0.9, "nesterov": True, "convention": "keras"}),
     ("LION", {}),
 ]

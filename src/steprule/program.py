@@ -97,11 +97,16 @@ class Program:
 
     @cached_property
     def state(self) -> StateFormat:
-        slots = self.variant.rule.state
-        dtypes = {
-            name: self.state_dtype if slots[name].may_be_compact else self.precision for name in self.variant.slots
-        }
-        return StateFormat(slots, dtypes, keeps_subnormals=self.variant.keeps_subnormals)
+        dtypes = {name: self.dtype_of(name) for name in self.variant.slots}
+        return StateFormat(self.variant.rule.state, dtypes, keeps_subnormals=self.variant.keeps_subnormals)
+
+    def dtype_of(self, name: str) -> str:
+        """How a slot is held, whether or not it is switched on."""
+        slot = self.variant.rule.state[name]
+        if not slot.may_be_compact:
+            return self.precision
+        is_delicate = not self.variant.delicate.isdisjoint((name, slot.relative_to))
+        return "bfloat16" if is_delicate and self.state_dtype == "int8" else self.state_dtype
 
     @cached_property
     def kept(self) -> tuple[Array, ...]:
@@ -185,7 +190,7 @@ class Program:
     @cached_property
     def _encoded(self) -> Stores:
         t = STEP.load() + 1
-        resolution = max(EPSILON[self.state_dtype], EPSILON[self.precision])
+        resolution = max(self.state.resolution(self.state_dtype), EPSILON[self.precision])
         update = trace_update(self.variant, self.weight, self.state, SCALE * self._gradient, t, resolution)
         noise = Noise(t)
         stores = self.state.write(update.state, noise) | self.weight.write(update.weight, noise)

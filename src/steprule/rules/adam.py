@@ -7,7 +7,7 @@ from steprule.graph.functions import maximum, ratio
 from steprule.graph.symbols import Symbol
 from steprule.rules.rule import Rule
 from steprule.rules.settings import DECAY_RATE, NOT_NEGATIVE
-from steprule.rules.slot import Slot
+from steprule.rules.slot import Slot, may_exceed
 from steprule.rules.terms import average, root
 from steprule.rules.variant import Hyperparameters
 
@@ -34,7 +34,21 @@ def check(settings: Mapping[str, Any]) -> None:
         raise ValueError(f"AMSGrad does not exist in the convention 'tf1'. It exists in: {others}")
 
 
-MOMENTS = {"m": Slot("exp_avg", relative_to="v"), "v": Slot("exp_avg_sq", "square")}
+def mean_outlasts_root(settings: Mapping[str, Any]) -> bool:
+    """Without gradients, the quotient of the two then grows without bound."""
+    beta1, beta2 = settings["betas"]
+    return may_exceed(beta1, beta2, power=2)
+
+
+def divides_by_fading_root(settings: Mapping[str, Any]) -> bool:
+    """The longest steps then come from the smallest roots, which 8 bits hold worst."""
+    return mean_outlasts_root(settings) and not settings.get("amsgrad")
+
+
+MOMENTS = {
+    "m": Slot("exp_avg", relative_to="v", delicate_when=mean_outlasts_root),
+    "v": Slot("exp_avg_sq", "square", delicate_when=divides_by_fading_root),
+}
 MOMENT_RANGES = {"betas": DECAY_RATE, "eps": NOT_NEGATIVE, "eps_root": NOT_NEGATIVE}
 _KERAS = {"lr": 1e-3, "eps": 1e-7, "eps_at": "uncorrected"}
 _CONVENTIONS: dict[str, dict[str, Any]] = {

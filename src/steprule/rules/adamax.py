@@ -1,10 +1,13 @@
 """AdaMax: Adam with a decaying maximum in place of the root mean square."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from steprule.graph.functions import maximum, ratio
 from steprule.graph.symbols import Symbol
 from steprule.rules.rule import Rule
 from steprule.rules.settings import DECAY_RATE, NOT_NEGATIVE
-from steprule.rules.slot import Slot
+from steprule.rules.slot import Slot, may_exceed
 from steprule.rules.terms import average
 from steprule.rules.variant import Hyperparameters
 
@@ -22,12 +25,17 @@ def update(g: Symbol, h: Hyperparameters, t: Symbol, m: Symbol, v: Symbol) -> tu
     return h.lr / (1 - h.betas[0] ** t) * ratio(m, denominator), m, v
 
 
+def mean_outlasts_norm(settings: Mapping[str, Any]) -> bool:
+    """Without gradients, the quotient of the two then grows without bound."""
+    return may_exceed(*settings["betas"])
+
+
 _KERAS = {"lr": 1e-3, "eps": 1e-7, "eps_at": "outside"}
 
 ADAMAX = Rule(
     "Adamax",
     update,
-    state={"m": Slot("exp_avg", relative_to="v"), "v": Slot("exp_inf", "magnitude")},
+    state={"m": Slot("exp_avg", relative_to="v"), "v": Slot("exp_inf", "magnitude", delicate_when=mean_outlasts_norm)},
     defaults={"betas": (0.9, 0.999), "eps": 1e-8},
     ranges={"betas": DECAY_RATE, "eps": NOT_NEGATIVE},
     form={"eps_at": "inside"},

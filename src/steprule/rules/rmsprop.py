@@ -4,7 +4,7 @@ from steprule.graph.functions import maximum, ratio
 from steprule.graph.symbols import Symbol
 from steprule.rules.rule import Rule
 from steprule.rules.settings import NOT_NEGATIVE
-from steprule.rules.slot import Slot
+from steprule.rules.slot import Slot, has_long_momentum
 from steprule.rules.terms import average, root
 from steprule.rules.variant import Hyperparameters
 
@@ -37,8 +37,8 @@ RMSPROP = Rule(
     update,
     state={
         "v": Slot("square_avg", "square", initial="initial_accumulator_value"),
-        "b": Slot("momentum_buffer", when="momentum"),
-        "m": Slot("grad_avg", when="centered", relative_to="v"),
+        "b": Slot("momentum_buffer", when="momentum", delicate_when=has_long_momentum),
+        "m": Slot("grad_avg", when="centered", relative_to="v", cancels="v"),
     },
     defaults={"alpha": 0.9, "eps": 1e-7, "momentum": 0, "centered": False},
     ranges={

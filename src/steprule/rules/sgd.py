@@ -7,7 +7,7 @@ from steprule.graph.functions import where
 from steprule.graph.symbols import Symbol
 from steprule.rules.rule import Rule
 from steprule.rules.settings import NOT_NEGATIVE
-from steprule.rules.slot import Slot
+from steprule.rules.slot import Slot, has_long_momentum
 from steprule.rules.variant import Hyperparameters
 
 
@@ -32,7 +32,7 @@ _KERAS = {"lr": 1e-2, "lr_in_velocity": True}
 SGD = Rule(
     "SGD",
     update,
-    state={"b": Slot("momentum_buffer", when="momentum")},
+    state={"b": Slot("momentum_buffer", when="momentum", delicate_when=has_long_momentum)},
     defaults={"momentum": 0, "dampening": 0, "nesterov": False},
     ranges={"momentum": NOT_NEGATIVE},
     form={"lr_in_velocity": False},

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal
 
 from steprule.graph.shapes import COLUMN, ELEMENT, ROW, TENSOR, Varies
@@ -22,7 +23,9 @@ class Slot:
     when: the name of a setting; the slot exists only while that is true or non-zero.
     relative_to: a "square" or "magnitude" slot that the rule divides this one by. 8-bit state then stores the quotient.
     maximum_of: the slot whose running maximum this one is. Compact state then gives that slot more bits.
-    delicate_when: a function of the settings, true where the usual compact formats would bias the step.
+    cancels: a slot that the rule subtracts this one from, as for a variance. Compact state gives both more bits.
+    delicate_when: a function of the settings, true where 8 bits would bias the step. The slot is then bfloat16 in
+        8-bit state, and so is any slot that is relative to it.
     min_ndim, max_ndim: the slot exists only for tensors with at least, or at most, this many axes.
     """
 
@@ -35,6 +38,7 @@ class Slot:
     delicate_when: Callable[[Mapping[str, Any]], bool] | None = None
     min_ndim: int = 0
     max_ndim: int | None = None
+    cancels: str | None = None
 
     @property
     def varies(self) -> Varies:
@@ -49,3 +53,15 @@ class Slot:
 
     def first_value(self, settings: Mapping[str, Any]) -> Any:
         return settings[self.initial] if isinstance(self.initial, str) else self.initial
+
+
+def may_exceed(setting: object, limit: object, power: int = 1) -> bool:
+    """Whether `setting**power > limit`. An array may, because to read it could mean waiting for a device."""
+    if isinstance(setting, Real) and isinstance(limit, Real):
+        return float(setting) ** power > float(limit)
+    return True
+
+
+def has_long_momentum(settings: Mapping[str, Any]) -> bool:
+    """A velocity adds up the rounding noise of all the steps that it remembers."""
+    return may_exceed(settings["momentum"] or 0, 0.98)

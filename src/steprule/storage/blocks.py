@@ -35,21 +35,35 @@ def _finite_or_zero(value: Symbol) -> Symbol:
 
 
 class Linear:
-    """Evenly spaced codes, for values of one size, such as a moment divided by the root of its second moment."""
+    """Evenly spaced codes, for values of one size, such as a moment divided by the root of its second moment.
 
-    def __init__(self, key: str) -> None:
+    fine: a second byte divides each level into 256.
+    """
+
+    def __init__(self, key: str, fine: bool = False) -> None:
         self.codes, self.scale = Array(f"{key}_codes", "int8"), Array(f"{key}_scale", "float32", BLOCK)
         self.arrays: tuple[Array, ...] = (self.codes, self.scale)
+        self.fine = Array(f"{key}_fine", "uint8") if fine else None
+        if self.fine:
+            self.arrays += (self.fine,)
 
     def read(self) -> Symbol:
+        if self.fine:
+            return to_real((self.codes.load() << _FINE_BITS) + self.fine.load()) * (self.scale.load() / 2**_FINE_BITS)
         return to_real(self.codes.load()) * self.scale.load()
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
         value = _finite_or_zero(value)
         # Just under 127, so that rounding up cannot overflow.
         scale = flush(from_bits(_block_max(size_bits(value))) * (1 / 126.99))
-        codes = to_int(value * (1 / maximum(scale, SMALLEST_NORMAL["float32"])) + (noise.fraction() + 128)) - 128
-        return {self.codes: codes, self.scale: scale}
+        parts = 2**_FINE_BITS if self.fine else 1
+        level = value * (1 / maximum(scale, SMALLEST_NORMAL["float32"])) * parts
+        level = to_int(level + (noise.fraction() + 128 * parts)) - 128 * parts
+        return _split(level, self.codes, self.fine) | {self.scale: scale}
+
+
+def _split(level: Symbol, codes: Array, fine: Array | None) -> Stores:
+    return {codes: level >> _FINE_BITS, fine: level & 255} if fine else {codes: level}
 
 
 def _extremes(bits: Symbol, least: int) -> tuple[Symbol, Symbol]:
@@ -162,8 +176,7 @@ class UnsignedLogarithmic(_Logarithmic):
     def write(self, value: Symbol, noise: Noise) -> Stores:
         bits, grid, offset = self._place(value, noise)
         level = where(bits < self.least, 0, (grid.height + offset) >> (grid.shift - self._fine_bits))
-        codes = {self.codes: level >> _FINE_BITS, self.fine: level & 255} if self.fine else {self.codes: level}
-        return codes | self._scales(grid.top, grid.spacing)
+        return _split(level, self.codes, self.fine) | self._scales(grid.top, grid.spacing)
 
     def rounded(self, value: Symbol, noise: Noise) -> Symbol:
         """What `write` makes of a value. One that is out of range is left as it is."""

@@ -7,7 +7,7 @@ from steprule.graph.leaves import Array, Stores
 from steprule.graph.shapes import TENSOR
 from steprule.graph.symbols import Symbol, ordered
 from steprule.rules import Slot
-from steprule.storage.bits import flush, from_bits, to_bits
+from steprule.storage.bits import EPSILON, flush, from_bits, to_bits
 from steprule.storage.blocks import OCTAVE, Linear, SignedLogarithmic, UnsignedLogarithmic, size_bits
 from steprule.storage.halves import pack, read_float
 from steprule.storage.noise import Noise
@@ -41,7 +41,7 @@ def slot_format(slot: Slot, dtype: str, precise: bool, keeps_subnormals: bool) -
         wide_enough = "float32" if precise and dtype == "bfloat16" else dtype
         return Floats(Array(slot.key, wide_enough, slot.varies), keeps_subnormals)
     if slot.relative_to:
-        return Linear(slot.key)
+        return Linear(slot.key, fine=precise)
     if slot.kind == "signed":
         return SignedLogarithmic(slot.key)
     # A running maximum would keep every rounding upwards, and be rounded again until it had one.
@@ -54,8 +54,9 @@ class StateFormat:
     8-bit state holds a square as its root, and a first moment as its quotient by that root. The quotient is what the
     step is made of, so however the root is rounded, the step cannot blow up.
 
-    A running maximum would record the peaks of another slot's rounding noise, so that slot gets more bits. Such
-    slots are the `precise` ones, which by default follow from the slots that are present.
+    A running maximum would record the peaks of another slot's rounding noise, and a difference of two slots may be
+    smaller than that noise. So such slots get more bits. They are the `precise` ones, which by default follow from the
+    slots that are present.
     """
 
     def __init__(
@@ -66,13 +67,20 @@ class StateFormat:
         keeps_subnormals: bool = False,
     ) -> None:
         self.slots = slots
+        self._cancelling = {each for name in dtypes if (other := slots[name].cancels) for each in (name, other)}
         if precise is None:
-            precise = {source for name in dtypes if (source := slots[name].maximum_of)}
+            precise = self._cancelling | {source for name in dtypes if (source := slots[name].maximum_of)}
         self.precise = precise
         self.formats = {
             name: slot_format(slots[name], dtype, name in precise, keeps_subnormals) for name, dtype in dtypes.items()
         }
         self.arrays = tuple(array for held in self.formats.values() for array in held.arrays)
+
+    def resolution(self, dtype: str) -> float:
+        """The relative rounding error of state of this dtype: of the slots that cancel, if there are any."""
+        if not self._cancelling:
+            return EPSILON[dtype]
+        return EPSILON[dtype] / 256 if dtype == "int8" else min(EPSILON[dtype], EPSILON["float32"])
 
     def read(self, name: str) -> Symbol:
         held, slot = self.formats[name], self.slots[name]

@@ -54,7 +54,7 @@ def stored_dtypes(arrays: Arrays, rule: Rule, state: Mapping[str, Any]) -> dict[
 
 def compactable_keys(program: Program) -> list[str]:
     """The keys that 8-bit state leaves free."""
-    return [slot.key for slot in program.variant.rule.state.values() if slot.may_be_compact]
+    return [slot.key for name, slot in program.variant.rule.state.items() if program.dtype_of(name) == "int8"]
 
 
 class _Fitting:
@@ -115,36 +115,36 @@ class _Fitting:
         program, slots, stored = self._program, self._slots, self._stored
         wanted = {*stored, *program.variant.slots}
         names = [name for name, slot in slots.items() if slot.may_be_compact and name in wanted]
-        target = StateFormat(slots, dict.fromkeys(names, program.state_dtype), program.state.precise)
+        to_code = [name for name in names if program.dtype_of(name) == "int8"]
+        target = StateFormat(slots, dict.fromkeys(to_code, "int8"), program.state.precise)
         first_values = {name: float(slots[name].first_value(self._settings)) for name in names if name not in stored}
         coded = [name for name, slot in slots.items() if f"{slot.key}_codes" in self._old]
         old_format = self._format_of_codes(coded)
-        for array in old_format.arrays:
-            self._new.pop(array.key, None)
-        if program.state_dtype == "int8":
-            for key in compactable_keys(program):
-                self._new.pop(key, None)
-            # Missing codes start as zero bytes, which mean zero.
-            if not any(first_values.values()) and self._codes_fit(coded, old_format, target):
-                return self._fit_or_fill(self._old, target.arrays)
+        for key in (*(array.key for array in old_format.arrays), *compactable_keys(program)):
+            self._new.pop(key, None)
+        # Missing codes start as zero bytes, which mean zero.
+        keeps_codes = not any(map(first_values.get, to_code)) and self._codes_fit(coded, old_format, target)
+        values = self._old if keeps_codes else {**self._old, **self._decoded(coded)}
 
-        values = {**self._old, **self._decoded(coded)}
-        floats: Held = {}
-        for name in names:
-            array = self._plain(name) if program.state_dtype == "int8" else target.formats[name].arrays[0]
-            floats |= self._fit_or_fill(values, [array], first_values.get(name, 0.0))
-        if program.state_dtype != "int8":
-            return floats
-        stores = target.write({name: self._plain(name).load() for name in names}, Noise(lift(0)))
-        return self._computed(stores, {array.key: local for array, local in floats.items()}, self._weight)
+        def fitted(name: str, array: Array) -> Tensor:
+            return self._fit_or_fill(values, [array], first_values.get(name, 0.0))[array]
+
+        dtypes = {name: program.dtype_of(name) for name in names if name not in to_code}
+        floats = StateFormat(slots, dtypes, program.state.precise)
+        held = {array: fitted(name, array) for name, array in zip(dtypes, floats.arrays, strict=True)}
+        if keeps_codes or not to_code:
+            return held | self._fit_or_fill(self._old, target.arrays)
+        sources = {slots[name].key: fitted(name, self._plain(name)) for name in to_code}
+        stores = target.write({name: self._plain(name).load() for name in to_code}, Noise(lift(0)))
+        return held | self._computed(stores, sources, self._weight)
 
     def _format_of_codes(self, names: list[str]) -> StateFormat:
         precise = {name for name in names if f"{self._slots[name].key}_fine" in self._old}
         return StateFormat(self._slots, dict.fromkeys(names, "int8"), precise)
 
     def _codes_fit(self, coded: list[str], old_format: StateFormat, target: StateFormat) -> bool:
-        """Whether all the old state is 8-bit already, in blocks that follow the weight's memory order."""
-        stored = {name: dtype for name, dtype in self._stored.items() if self._slots[name].may_be_compact}
+        """Whether the right slots are 8-bit already, in blocks that follow the weight's memory order."""
+        stored = {name: dtype for name, dtype in self._stored.items() if name in target.formats}
         if stored != dict.fromkeys(coded, "int8") or not old_format.precise <= target.precise:
             return False
         self._check_references(coded, coded)

@@ -1,6 +1,6 @@
 """Does a storage format change what a model learns? Trains one small language model in each, over paired seeds.
 
-    python benchmarks/precision_ptb.py DATA_FOLDER
+    python benchmarks/precision_ptb.py DATA_FOLDER [WORD ...]
 
 The model is a transformer on the Penn Treebank (Marcus et al., in Mikolov's split). A seed fixes the first weights
 and the batches, so two formats differ in nothing else. A bfloat16 model also runs forward and backward in bfloat16.
@@ -31,12 +31,15 @@ class Format(NamedTuple):
     optimizer: type[torch.optim.Optimizer] = optim.AdamW
 
 
+STOCHASTIC = {"weight_rounding": "stochastic"}
 FORMATS = {
     "float32": Format(torch.float32, {}),
     "float32 weights, bfloat16 state": Format(torch.float32, {"state_dtype": "bfloat16"}),
     "float32 weights, int8 state": Format(torch.float32, {"state_dtype": "int8"}),
     "bfloat16 weights": Format(torch.bfloat16, {}),
     "bfloat16 weights, int8 state": Format(torch.bfloat16, {"state_dtype": "int8"}),
+    "stochastic bfloat16 weights, bfloat16 state": Format(torch.bfloat16, {**STOCHASTIC, "state_dtype": "bfloat16"}),
+    "stochastic bfloat16 weights, int8 state": Format(torch.bfloat16, {**STOCHASTIC, "state_dtype": "int8"}),
     "float16 weights": Format(torch.float16, {"fused": True}),
     "bfloat16 in torch.optim": Format(torch.bfloat16, {}, torch.optim.AdamW),
 }
@@ -96,6 +99,7 @@ def perplexity(model: LanguageModel, windows: torch.Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", help="holds ptb.train.txt, ptb.valid.txt and ptb.test.txt")
+    parser.add_argument("words", nargs="*", help="beside float32, run only the formats that hold one of these")
     parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
@@ -106,6 +110,8 @@ def main() -> None:
     print("| Format | Validation perplexity by seed | Mean | Against float32, by seed |\n|---|---|---|---|")
     found: dict[str, list[float]] = {}
     for name, chosen in FORMATS.items():
+        if args.words and name != "float32" and not any(word in name for word in args.words):
+            continue
         seeds = tqdm(range(args.seeds), name, leave=False)
         found[name] = [perplexity(train(chosen, seed, args.steps, training), validation) for seed in seeds]
         values = ", ".join(f"{value:.2f}" for value in found[name])

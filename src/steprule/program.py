@@ -14,7 +14,7 @@ from steprule.graph.reductions import as_totals, squares
 from steprule.graph.shapes import ELEMENT, TENSOR
 from steprule.graph.symbols import Symbol, Value, lift, ordered, unspread
 from steprule.rules import Variant
-from steprule.storage.bits import EPSILON, precision_for
+from steprule.storage.bits import EPSILON, precision_for, with_quick_divisions
 from steprule.storage.halves import read_float
 from steprule.storage.noise import Noise
 from steprule.storage.state import StateFormat
@@ -77,6 +77,7 @@ class Program:
     state_dtype: str
     compact_remainder: bool = False
     accumulates: bool = False
+    stochastic_weight: bool = False
 
     @property
     def precision(self) -> str:
@@ -93,7 +94,7 @@ class Program:
 
     @cached_property
     def weight(self) -> WeightFormat:
-        return WeightFormat(self.weight_dtype, self.compact_remainder)
+        return WeightFormat(self.weight_dtype, self.compact_remainder, self.stochastic_weight)
 
     @cached_property
     def state(self) -> StateFormat:
@@ -128,7 +129,8 @@ class Program:
     @property
     def hides_step(self) -> bool:
         """Whether the count says only that the buffers are new, which torch's SGD does not show in its state."""
-        plain = self.state_dtype == self.precision and not self.compact_remainder and not self.accumulates
+        rounds_at_random = self.state_dtype != self.precision or self.compact_remainder or self.stochastic_weight
+        plain = not rounds_at_random and not self.accumulates
         return plain and not self.variant.rule.keeps_step and STEP in self.kept
 
     @cached_property
@@ -194,7 +196,10 @@ class Program:
         update = trace_update(self.variant, self.weight, self.state, SCALE * self._gradient, t, resolution)
         noise = Noise(t)
         stores = self.state.write(update.state, noise) | self.weight.write(update.weight, noise)
-        return dict(zip(stores, as_totals(stores.values(), self.precision), strict=True))
+        values = list(stores.values())
+        if self.state_dtype == "int8" and self.precision == "float32" and not self.variant.keeps_subnormals:
+            values = with_quick_divisions(values)
+        return dict(zip(stores, as_totals(values, self.precision), strict=True))
 
     @cached_property
     def _nodes(self) -> set[Symbol]:

@@ -51,6 +51,8 @@ def _log(x: float) -> float:
 ON_NUMBERS: dict[str, Callable[..., Number]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor", *COMPARISONS)},
     "div": _divide,
+    # For float32. It may be off by a few units in the last place, and may take a subnormal divisor for zero.
+    "quick_div": _divide,
     "pow": _power,
     "and": operator.and_,
     "or": operator.or_,

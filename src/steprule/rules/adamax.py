@@ -35,7 +35,10 @@ _KERAS = {"lr": 1e-3, "eps": 1e-7, "eps_at": "outside"}
 ADAMAX = Rule(
     "Adamax",
     update,
-    state={"m": Slot("exp_avg", relative_to="v"), "v": Slot("exp_inf", "magnitude", delicate_when=mean_outlasts_norm)},
+    state={
+        "m": Slot("exp_avg", relative_to="v", delicate_when=mean_outlasts_norm),
+        "v": Slot("exp_inf", "magnitude", delicate_when=mean_outlasts_norm),
+    },
     defaults={"betas": (0.9, 0.999), "eps": 1e-8},
     ranges={"betas": DECAY_RATE, "eps": NOT_NEGATIVE},
     form={"eps_at": "inside"},

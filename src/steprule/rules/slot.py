@@ -25,7 +25,8 @@ class Slot:
     maximum_of: the slot whose running maximum this one is. Compact state then gives that slot more bits.
     cancels: a slot that the rule subtracts this one from, as for a variance. Compact state gives both more bits.
     delicate_when: a function of the settings, true where 8 bits would bias the step. The slot is then bfloat16 in
-        8-bit state, and so is any slot that is relative to it.
+        8-bit state, and so is any slot that is relative to it. On a slot with `relative_to`, it must be true
+        wherever the quotient can grow without bound.
     min_ndim, max_ndim: the slot exists only for tensors with at least, or at most, this many axes.
     """
 

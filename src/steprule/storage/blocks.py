@@ -4,7 +4,7 @@ from steprule.graph.functions import maximum, minimum, where
 from steprule.graph.leaves import Array, Stores
 from steprule.graph.shapes import BLOCK
 from steprule.graph.symbols import Symbol, apply, lift
-from steprule.storage.bits import MAGNITUDE_BITS, SMALLEST_NORMAL, flush, from_bits, to_bits, to_int, to_real
+from steprule.storage.bits import MAGNITUDE_BITS, from_bits, to_bits, to_int, to_real
 from steprule.storage.noise import Noise
 
 BLOCK_LENGTH = 128
@@ -12,6 +12,9 @@ BLOCK_LENGTH = 128
 OCTAVE = 1 << 23
 _EXPONENT_BIAS = 127
 _FINE_BITS = 8
+# Dividing by less could overflow.
+_LEAST_SCALE = 2.0**-100
+_LARGEST = (2 - 2.0**-23) * 2.0**127
 
 
 def size_bits(value: Symbol) -> Symbol:
@@ -25,13 +28,13 @@ def _power_bits(exponent: int) -> int:
 
 
 def _block_max(bits: Symbol) -> Symbol:
-    """Of integers that are not negative."""
+    """Negative integers count as zero."""
     return apply("block_max", bits)
 
 
 def _finite_or_zero(value: Symbol) -> Symbol:
     """A numerator that is not finite has ruined its own weight already, and must not reach the block's scale."""
-    return where(size_bits(value) < _power_bits(128), value, 0)
+    return where(abs(value) <= _LARGEST, value, 0)
 
 
 class Linear:
@@ -55,11 +58,11 @@ class Linear:
     def write(self, value: Symbol, noise: Noise) -> Stores:
         value = _finite_or_zero(value)
         # Just under 127, so that rounding up cannot overflow.
-        scale = flush(from_bits(_block_max(size_bits(value))) * (1 / 126.99))
-        parts = 2**_FINE_BITS if self.fine else 1
-        level = value * (1 / maximum(scale, SMALLEST_NORMAL["float32"])) * parts
-        level = to_int(level + (noise.fraction() + 128 * parts)) - 128 * parts
-        return _split(level, self.codes, self.fine) | {self.scale: scale}
+        scale = from_bits(_block_max(size_bits(value))) * (1 / 126.99)
+        # The level is formed with 16 bits of fraction, so that rounding it is an addition of integers.
+        parts = 2.0 ** (16 + (_FINE_BITS if self.fine else 0))
+        level = (to_int(value * (parts / maximum(scale, _LEAST_SCALE))) + noise.bits(16)) >> 16
+        return _split(level, self.codes, self.fine) | {self.scale: where(scale < _LEAST_SCALE, 0, scale)}
 
 
 def _split(level: Symbol, codes: Array, fine: Array | None) -> Stores:
@@ -69,9 +72,9 @@ def _split(level: Symbol, codes: Array, fine: Array | None) -> Stores:
 def _extremes(bits: Symbol, least: int) -> tuple[Symbol, Symbol]:
     """A block's smallest and largest size, of those from `least` upwards. Both are `least` if there are none."""
     largest = maximum(_block_max(bits), least)
-    # This reverses the order of the sizes from `least` upwards, and leaves the others below them all.
-    reversed_smallest = _block_max((least - 1 - bits) & MAGNITUDE_BITS)
-    smallest = (least - 1 - reversed_smallest) & MAGNITUDE_BITS
+    # Subtracting from this reverses the order of the sizes from `least` upwards, and makes the others wrap below zero.
+    mirror = MAGNITUDE_BITS + least
+    smallest = mirror - _block_max(mirror - bits)
     return minimum(maximum(smallest, least), largest), largest
 
 
@@ -91,8 +94,8 @@ class _Grid:
         self.shift = (to_bits(narrowest) >> 23) - (_EXPONENT_BIAS - 1)
         self.spacing = to_int(from_bits((self.shift + _EXPONENT_BIAS) << 23))
         self.top = (largest + (self.spacing - 1)) & -self.spacing
-        # How far each size is above level 0.
-        self.height = bits - (self.top - levels * self.spacing)
+        # The bits at level 0.
+        self.bottom = self.top - levels * self.spacing
 
 
 class _Logarithmic:
@@ -160,8 +163,9 @@ class UnsignedLogarithmic(_Logarithmic):
 
     def __init__(self, key: str, is_root: bool, fine: bool = False, nearest: bool = False) -> None:
         super().__init__(key, "uint8")
-        self.least, self.most = map(_power_bits, (-63, 64) if is_root else (-126, 126))
-        self.nearest = nearest
+        bottom_exponent, self.top_exponent = (-63, 64) if is_root else (-126, 126)
+        self.least, self.most = _power_bits(bottom_exponent), _power_bits(self.top_exponent)
+        self.is_root, self.nearest = is_root, nearest
         self.fine = Array(f"{key}_fine", "uint8") if fine else None
         self._fine_bits = _FINE_BITS if fine else 0
         if self.fine:
@@ -171,11 +175,11 @@ class UnsignedLogarithmic(_Logarithmic):
         bits = self._bits_at(self.codes.load())
         if self.fine:
             bits += self.fine.load() * (to_int(self.spacing.load()) >> _FINE_BITS)
-        return where(self.codes.load() == 0, 0, from_bits(bits))
+        return from_bits(where(self.codes.load() == 0, 0, bits))
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
         bits, grid, offset = self._place(value, noise)
-        level = where(bits < self.least, 0, (grid.height + offset) >> (grid.shift - self._fine_bits))
+        level = where(bits < self.least, 0, (bits - grid.bottom + offset) >> (grid.shift - self._fine_bits))
         return _split(level, self.codes, self.fine) | self._scales(grid.top, grid.spacing)
 
     def rounded(self, value: Symbol, noise: Noise) -> Symbol:
@@ -186,7 +190,9 @@ class UnsignedLogarithmic(_Logarithmic):
 
     def _place(self, value: Symbol, noise: Noise) -> tuple[Symbol, _Grid, Symbol]:
         """The value's bits, its block's grid, and what to add to the bits before rounding them down."""
-        bits = minimum(size_bits(value), self.most)
+        # A root is never negative, and the comparison is false for NaN.
+        size, most = value if self.is_root else abs(value), 2.0**self.top_exponent
+        bits = to_bits(where(size < most, size, most))
         grid = _Grid(bits, self.levels, self.least)
         interval = grid.spacing >> self._fine_bits
         return bits, grid, interval >> 1 if self.nearest else noise.below(interval)

@@ -4,6 +4,7 @@ from steprule.graph.functions import where
 from steprule.graph.leaves import Array
 from steprule.graph.symbols import Symbol
 from steprule.storage.bits import MAGNITUDE_BITS, from_bits, to_bits, to_int, to_real
+from steprule.storage.noise import Noise
 
 INFINITY = {"bfloat16": 0x7F800000, "float16": 0x7C000000}
 _QUIET_NAN = 0x7FC00000
@@ -12,7 +13,8 @@ _EXPONENT_SHIFT = (127 - 15) << 23
 _FLOAT16_NORMAL = 0x04000000
 
 
-def pack(x: Symbol, dtype: str) -> Symbol:
+def pack(x: Symbol, dtype: str, noise: Symbol | int = 0) -> Symbol:
+    """`noise`, which is under 2¹⁶, is added to the result."""
     if dtype == "bfloat16":
         bits = to_bits(x)
     else:
@@ -20,7 +22,12 @@ def pack(x: Symbol, dtype: str) -> Symbol:
         finite = where(size < 2.0**-14, to_int(size * 2.0**40), (to_bits(size) - _EXPONENT_SHIFT) << 3)
         bits = where(size < 2.0**16, finite, INFINITY[dtype]) | (to_bits(x) & _SIGN_BIT)
     # Rounding would carry some NaNs over into zero.
-    return where(x != x, _QUIET_NAN, bits)
+    return where(x != x, _QUIET_NAN, bits + noise)
+
+
+def round_at_random(x: Symbol, dtype: str, noise: Noise) -> Symbol:
+    """The 16 bits of the float above or below `x`, which is `x` on average."""
+    return pack(x, dtype, noise.bits(16)) >> 16
 
 
 def unpack(packed: Symbol, dtype: str) -> Symbol:

@@ -8,29 +8,26 @@ _GOLDEN = 0x9E3779B1
 
 
 class Noise:
-    """Each draw is uniform, and independent of other steps.
+    """One draw for each element, which is uniform and independent of other steps.
 
     The hashing is done once per tensor. Elements walk on from that seed by the golden ratio, which costs one addition.
+    All of an element's roundings share its draw, which leaves each of them unbiased.
     """
 
     def __init__(self, t: Symbol) -> None:
-        self._seed = _mix(to_int(t)) + POSITION
-        self._shared = self._draw()
-
-    def _draw(self) -> Symbol:
-        self._seed = _mix(self._seed + _GOLDEN)
-        return INDEX * _GOLDEN + self._seed
+        self._draw = INDEX * _GOLDEN + _mix(_mix(to_int(t)) + POSITION + _GOLDEN)
 
     def bits(self, count: int) -> Symbol:
-        return _top_bits(self._draw(), count)
+        """The draw's top bits."""
+        return _top_bits(self._draw, count)
 
     def fraction(self) -> Symbol:
-        """From 0 to 1. All callers get the same draw, which is cheaper and leaves each one's rounding unbiased."""
-        return to_real(self._shared) * 2.0**-32 + 0.5
+        """From 0 to 1."""
+        return to_real(self._draw) * 2.0**-32 + 0.5
 
-    def below(self, power_of_two: Symbol) -> Symbol:
-        """An integer from 0 up. It takes the low bits of the shared draw, on which `fraction` hardly depends."""
-        return self._shared & (power_of_two - 1)
+    def below(self, power_of_two: Symbol | int) -> Symbol:
+        """An integer from 0 up. It takes the draw's low bits, on which the top ones hardly depend."""
+        return self._draw & (power_of_two - 1)
 
 
 def _top_bits(x: Symbol, count: int) -> Symbol:

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Set
 
-from steprule.graph.functions import maximum, minimum, sqrt
-from steprule.graph.leaves import Array, Stores
+from steprule.graph.functions import maximum, minimum, sqrt, where
+from steprule.graph.leaves import INDEX, Array, Stores
 from steprule.graph.shapes import TENSOR
 from steprule.graph.symbols import Symbol, ordered
 from steprule.rules import Slot
 from steprule.storage.bits import EPSILON, flush, from_bits, to_bits
 from steprule.storage.blocks import OCTAVE, Linear, SignedLogarithmic, UnsignedLogarithmic, size_bits
-from steprule.storage.halves import pack, read_float
+from steprule.storage.halves import read_float, round_at_random
 from steprule.storage.noise import Noise
 
 
@@ -28,7 +28,7 @@ class Floats:
         if array.is_real:
             return {array: value}
         # Rounding to nearest would freeze a moment that moves by less than half a bit each step.
-        return {array: (pack(value, array.dtype) + noise.bits(16)) >> 16}
+        return {array: round_at_random(value, array.dtype, noise)}
 
 
 Format = Floats | Linear | SignedLogarithmic | UnsignedLogarithmic
@@ -97,12 +97,16 @@ class StateFormat:
     def write(self, values: Mapping[str, Symbol], noise: Noise) -> Stores:
         coded = [name for name, held in self.formats.items() if not isinstance(held, Floats)]
         quotients = {name: reference for name in coded if (reference := self.slots[name].relative_to)}
-        stored = {**values, **{name: self._root(name, values[name]) for name in coded}}
+        stored = {**values, **{name: self._root(name, _by_element(values[name])) for name in coded}}
         # A root that is made from its moment, as a variance is, cannot be left behind by it.
         centered = {name for name, reference in quotients.items() if _uses(values[reference], self.read(name))}
         for name, reference in quotients.items():
-            if name not in centered:
-                stored[reference] = _keep_up(stored[reference], self.formats[reference].read(), values[name])
+            root, old_root = stored[reference], self.formats[reference].read()
+            if name not in centered and not _uses(root, old_root):
+                # State that is being converted has no past to tell by, so it gets a loose bound.
+                stored[reference] = _at_least(root, size_bits(values[name]) - 8 * OCTAVE)
+            elif name not in centered and not self.slots[name].delicate_when:
+                stored[reference] = _keep_up(root, old_root, values[name])
         for name, reference in quotients.items():
             root, held = stored[reference], self.formats[reference]
             if name in centered and isinstance(held, UnsignedLogarithmic):
@@ -118,6 +122,11 @@ class StateFormat:
         return sqrt(value) if self.slots[name].kind == "square" else value
 
 
+def _by_element(value: Symbol) -> Symbol:
+    """A block's scales are taken from its elements, even where a rule gives one number for them all."""
+    return value if value.varies else where(INDEX == INDEX, value, 0)
+
+
 def _uses(value: Symbol, source: Symbol) -> bool:
     return any(symbol is source for symbol in ordered([value]))
 
@@ -126,11 +135,11 @@ def _keep_up(root: Symbol, old_root: Symbol, moment: Symbol) -> Symbol:
     """The root, held back from falling far below the moment that it divides.
 
     Where the root decays faster, one element's quotient would grow without bound and take its block's scale along.
+    A moment with `delicate_when` does not need this, because under such settings it is not stored as a quotient.
     """
-    if _uses(root, old_root):
-        # It stops at half the moment, but is never raised: a fresh gradient may rightly give a larger quotient.
-        lowest = minimum(to_bits(old_root), size_bits(moment) - OCTAVE)
-    else:
-        # State that is being converted has no past to tell by, so it gets a loose bound.
-        lowest = size_bits(moment) - 8 * OCTAVE
-    return from_bits(maximum(size_bits(root), lowest))
+    # It stops at half the moment, but is never raised: a fresh gradient may rightly give a larger quotient.
+    return _at_least(root, minimum(to_bits(old_root), size_bits(moment) - OCTAVE))
+
+
+def _at_least(root: Symbol, lowest_bits: Symbol) -> Symbol:
+    return from_bits(maximum(size_bits(root), lowest_bits))

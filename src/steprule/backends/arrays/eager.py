@@ -35,7 +35,8 @@ class _Blocks:
         return self._xp.moveaxis(in_order, self._plain_order, self._order)
 
     def block_max(self, blocks: Tensor) -> Tensor:
-        return self._xp.amax(self._xp.where(self.index < self._size, blocks, 0), axis=1, keepdims=True)
+        counts = (self.index < self._size) & (blocks > 0)
+        return self._xp.amax(self._xp.where(counts, blocks, 0), axis=1, keepdims=True)
 
 
 class EagerLoop:

@@ -67,7 +67,7 @@ class ArrayLibrary:
         return {
             **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "pow", "xor", *COMPARISONS)},
             **{op: getattr(xp, op) for op in ("abs", "sqrt", "exp", "log", "maximum", "minimum")},
-            "div": operator.truediv,
+            **dict.fromkeys(("div", "quick_div"), operator.truediv),
             "and": operator.and_,
             "or": operator.or_,
             "shl": operator.lshift,

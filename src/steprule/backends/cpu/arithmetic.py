@@ -1,10 +1,11 @@
 """Emits a graph's operations as LLVM instructions."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 from numba.core import cgutils
 
 from steprule.backends.cpu.native import I32
-from steprule.graph.shapes import BLOCK, TENSOR, Varies
 from steprule.graph.symbols import Symbol
 
 BOOL, FLOAT, DOUBLE = ir.IntType(1), ir.FloatType(), ir.DoubleType()
@@ -22,22 +23,18 @@ _INTEGER = {
 }
 
 
-def is_vector(varies: Varies) -> bool:
-    """A tile is never longer than a block, so a block's value is one number, as a tensor's is."""
-    return varies not in (TENSOR, BLOCK)
-
-
 class Arithmetic:
-    """Emits a graph's operations: on vectors of `lanes` for elements, and on scalars for the rest."""
+    """Emits a graph's operations: on scalars for a tensor's values, and on vectors of `lanes` for the rest."""
 
-    def __init__(self, builder: ir.IRBuilder, real: ir.Type, lanes: int = 1, mask: ir.Value | None = None) -> None:
-        self.builder, self.lanes, self.mask = builder, lanes, mask
+    def __init__(self, builder: ir.IRBuilder, real: ir.Type, lanes: int = 1) -> None:
+        self.builder, self.lanes = builder, lanes
+        self.mask: ir.Value | None = None
         self.types = {"real": real, "int": I32, "bool": BOOL}
         self.values: dict[Symbol, ir.Value] = {}
 
     def get(self, symbol: Symbol, as_vector: bool = False) -> ir.Value:
         value = self.types[symbol.kind](symbol.detail) if symbol.op == "constant" else self.values[symbol]
-        return self.spread(value) if as_vector and not is_vector(symbol.varies) else value
+        return self.spread(value) if as_vector and not isinstance(value.type, ir.VectorType) else value
 
     def spread(self, value: ir.Value) -> ir.Value:
         vector = ir.VectorType(value.type, self.lanes)
@@ -72,8 +69,7 @@ class Arithmetic:
 
     def emit(self, symbol: Symbol) -> None:
         if symbol.op != "constant":
-            on_vectors = is_vector(symbol.varies) or symbol.op == "block_max"
-            args = [self.get(arg, on_vectors) for arg in symbol.args]
+            args = [self.get(arg, as_vector=bool(symbol.varies)) for arg in symbol.args]
             operation = self._on_reals if symbol.args[-1].kind == "real" else self._on_integers
             self.values[symbol] = self.builder.select(*args) if symbol.op == "where" else operation(symbol.op, *args)
 
@@ -82,6 +78,8 @@ class Arithmetic:
         match op:
             case "add" | "sub" | "mul" | "div":
                 return getattr(builder, f"f{op}")(a, b, flags=["contract"])
+            case "quick_div":
+                return builder.fdiv(a, b)
             case "neg":
                 return builder.fneg(a)
             case "lt" | "le" | "eq":
@@ -114,16 +112,25 @@ class Arithmetic:
                 return builder.sitofp(a, _like(a, self.types["real"]))
             case "from_bits":
                 return self.convert(builder.bitcast(a, _like(a, FLOAT)), self.types["real"])
-            case "block_max":
-                return self.call("vector.reduce.smax", I32, self.masked(a))
         return getattr(builder, _INTEGER[op])(a, b)
 
     def sum_of_lanes(self, vector: ir.Value) -> ir.Value:
         """Adds the halves again and again, which is quicker than going lane by lane."""
         while (half := vector.type.count // 2) > 0:
-            lanes = [ir.VectorType(I32, half)([I32(first + at) for at in range(half)]) for first in (0, half)]
-            vector = self.builder.fadd(*(self.builder.shuffle_vector(vector, vector, each) for each in lanes))
+            vector = self.builder.fadd(self.picked(vector, range(half)), self.picked(vector, range(half, 2 * half)))
         return self.builder.extract_element(vector, I32(0))
+
+    def largest_of_neighbours(self, integers: ir.Value, runs: int) -> ir.Value:
+        """The vector is that many runs of lanes. Gives the largest of each."""
+        while (count := integers.type.count) > runs:
+            evens, odds = (self.picked(integers, range(first, count, 2)) for first in (0, 1))
+            integers = self.call("smax", evens.type, evens, odds)
+        return integers
+
+    def picked(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
+        """A lane past the end gives zero."""
+        numbers = ir.VectorType(I32, len(lanes))([I32(lane) for lane in lanes])
+        return self.builder.shuffle_vector(vector, vector.type(None), numbers)
 
     def masked(self, value: ir.Value) -> ir.Value:
         return value if self.mask is None else self.builder.select(self.mask, value, value.type(None))

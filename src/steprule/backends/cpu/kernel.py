@@ -11,10 +11,12 @@ from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from steprule.backends.chunks import GRAD_SHIFT, SPILL, START, STOP, WEIGHT_SHIFT
-from steprule.backends.cpu.arithmetic import DOUBLE, REALS, Arithmetic, is_vector
+from steprule.backends.cpu.arithmetic import DOUBLE, REALS, Arithmetic
 from steprule.backends.cpu.axes import axis_helpers
+from steprule.backends.cpu.blocks import BATCH_BLOCKS, BATCH_LENGTH, Batch, Work, phases_of
 from steprule.backends.cpu.memory import TileMemory, ViewAxes
 from steprule.backends.cpu.native import I32, I64
+from steprule.backends.cpu.permutes import Permutes, has_byte_permutes
 from steprule.graph.leaves import INDEX, Array, Control, Setting
 from steprule.graph.passes import Pass
 from steprule.graph.symbols import Symbol
@@ -24,6 +26,8 @@ from steprule.table import TableLayout, length_of, stride_of
 
 LANES = 32
 PREFETCH_ELEMENTS = 512
+# Arrays of 8-bit codes are used up sooner.
+PREFETCH_CODES = 2048
 # A pass with axes works through a chunk in pieces, whose buffers stay in the first cache.
 PIECE_LENGTH = 1024
 
@@ -115,7 +119,7 @@ class _Emitter:
 
     def sweep(self, scalars: ir.Value, chunk: ir.Value, totals: ir.Value) -> ir.Value:
         builder, each, real = self.builder, self.each, REALS[self.precision]
-        self.outside = Arithmetic(builder, real, BLOCK_LENGTH if each.has_blocks else LANES)
+        self.outside = Arithmetic(builder, real, LANES)
         for column, symbol in enumerate(each.scalars):
             self.outside.values[symbol] = builder.load(self._cell(scalars, column, self.outside.types[symbol.kind]))
         self.bases = {array: self._from_table(array) for array in self.layout.arrays}
@@ -123,8 +127,9 @@ class _Emitter:
             self.bases[array] = builder.add(self.bases[array], builder.load(self._cell(chunk, shift)))
         start, stop = (builder.load(self._cell(chunk, column)) for column in (START, STOP))
         # What follows a short chunk, such as a sparse row, is seldom the next thing needed.
-        is_long = builder.icmp_signed(">", builder.sub(stop, start), I64(PREFETCH_ELEMENTS))
-        self.ahead = builder.select(is_long, I64(PREFETCH_ELEMENTS), I64(0))
+        ahead = I64(PREFETCH_CODES if each.has_blocks else PREFETCH_ELEMENTS)
+        self.ahead = builder.select(builder.icmp_signed(">", builder.sub(stop, start), ahead), ahead, I64(0))
+        self.permutes = Permutes(builder, builder.lshr(start, I64(63))) if has_byte_permutes() else None
         zeros = ir.VectorType(real, self.outside.lanes)(None)
         self.lane_sums = {array: cgutils.alloca_once_value(builder, zeros) for array in each.tensor_totals}
 
@@ -166,37 +171,63 @@ class _Emitter:
                 self._call_helper("add_up", array, buffers[array], self._from_table(array), spill, start, first, end)
 
     def _loop(self, start: ir.Value, stop: ir.Value) -> None:
-        builder, outside = self.builder, self.outside
-        left_over = builder.and_(builder.sub(stop, start), I64(outside.lanes - 1))
-        tail = builder.sub(stop, left_over)
-        with cgutils.for_range_slice(builder, start, tail, I64(outside.lanes)) as (first, _):
-            self._tile(first, None)
-        with builder.if_then(builder.icmp_signed(">", left_over, I64(0))):
-            count = outside.spread(builder.trunc(left_over, I32))
-            self._tile(tail, builder.icmp_signed("<", outside.lane_numbers(), count))
-
-    def _tile(self, first: ir.Value, mask: ir.Value | None) -> None:
         builder, each = self.builder, self.each
-        arithmetic = Arithmetic(builder, REALS[self.precision], self.outside.lanes, mask)
+        if not each.has_blocks:
+            self._loop_over_tiles(Work(each.body, each.stores, each.totals, []), start, stop)
+            return
+        phases = phases_of(each)
+        with cgutils.for_range_slice(builder, start, stop, I64(BATCH_LENGTH)) as (first, _):
+            end = self.outside.call("smin", I64, builder.add(first, I64(BATCH_LENGTH)), stop)
+            blocks = builder.udiv(builder.add(builder.sub(end, first), I64(BLOCK_LENGTH - 1)), I64(BLOCK_LENGTH))
+            batch = Batch(self.outside, phases, first)
+            for phase in phases:
+                arithmetic = self._arithmetic(BATCH_BLOCKS, blocks)
+                memory = TileMemory(arithmetic, self.bases, {}, builder.udiv(first, I64(BLOCK_LENGTH)))
+                batch.run_for_blocks(phase.for_blocks, arithmetic, memory, self.ahead)
+                self._loop_over_tiles(phase.for_elements, first, end, batch)
+
+    def _loop_over_tiles(self, work: Work, start: ir.Value, stop: ir.Value, batch: Batch | None = None) -> None:
+        builder = self.builder
+        left_over = builder.and_(builder.sub(stop, start), I64(LANES - 1))
+        tail = builder.sub(stop, left_over)
+        with cgutils.for_range_slice(builder, start, tail, I64(LANES)) as (first, _):
+            self._tile(work, self._arithmetic(LANES), first, batch)
+        with builder.if_then(builder.icmp_signed(">", left_over, I64(0))):
+            self._tile(work, self._arithmetic(LANES, left_over), tail, batch)
+
+    def _arithmetic(self, lanes: int, in_use: ir.Value | None = None) -> Arithmetic:
+        """It knows the tensor's scalars. Lanes from `in_use` on are masked."""
+        arithmetic = Arithmetic(self.builder, REALS[self.precision], lanes)
         arithmetic.values |= self.outside.values
-        memory = TileMemory(arithmetic, self.bases, self.views, first)
-        for symbol in each.body:
+        if in_use is not None:
+            count = arithmetic.spread(self.builder.trunc(in_use, I32))
+            arithmetic.mask = self.builder.icmp_signed("<", arithmetic.lane_numbers(), count)
+        return arithmetic
+
+    def _tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value, batch: Batch | None) -> None:
+        builder, memory = self.builder, TileMemory(arithmetic, self.bases, self.views, first, self.permutes)
+        if batch:
+            batch.begin_tile(work, arithmetic, first)
+        for symbol in work.body:
             if symbol is INDEX:
                 first_index = arithmetic.spread(builder.trunc(first, I32))
                 arithmetic.values[symbol] = builder.add(first_index, arithmetic.lane_numbers())
             elif symbol.op == "leaf":
-                if symbol.detail not in each.broadcast:
+                if symbol.detail not in self.each.broadcast:
                     memory.prefetch(symbol.detail, self.ahead)
                 arithmetic.values[symbol] = memory.load(symbol.detail)
             else:
-                arithmetic.emit(symbol)
-        for array, value in each.stores.items():
-            memory.store(array, arithmetic.get(value, is_vector(array.varies)))
-        for array in each.axis_totals:
-            memory.store(array, arithmetic.get(each.totals[array], as_vector=True))
-        for array, lane_sums in self.lane_sums.items():
-            terms = arithmetic.masked(arithmetic.get(each.totals[array], as_vector=True))
-            builder.store(builder.fadd(builder.load(lane_sums), terms, flags=["contract"]), lane_sums)
+                memory.compute(symbol)
+        if batch:
+            batch.end_tile(work, arithmetic, first)
+        for array, value in work.stores.items():
+            memory.store(array, value)
+        for array, value in work.totals.items():
+            if lane_sums := self.lane_sums.get(array):
+                terms = arithmetic.masked(arithmetic.get(value, as_vector=True))
+                builder.store(builder.fadd(builder.load(lane_sums), terms, flags=["contract"]), lane_sums)
+            else:
+                memory.store(array, value)
 
     def _spills(self, chunk: ir.Value) -> dict[Array, ir.Value]:
         """The chunk's spill holds a stretch for each axis total in turn."""

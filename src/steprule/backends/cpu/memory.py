@@ -7,10 +7,10 @@ from numba.core import cgutils
 
 from steprule.backends.cpu.arithmetic import BOOL, REALS, Arithmetic
 from steprule.backends.cpu.native import I32, I64
+from steprule.backends.cpu.permutes import Permutes
 from steprule.graph.leaves import Array
-from steprule.graph.shapes import BLOCK
+from steprule.graph.symbols import Symbol
 from steprule.storage.bits import ITEM_BYTES
-from steprule.storage.blocks import BLOCK_LENGTH
 
 # The extent and stride of each axis of a weight that must be gathered element by element. Empty for any other.
 ViewAxes = tuple[tuple[int, int], ...]
@@ -21,43 +21,79 @@ def _stored_type(array: Array) -> ir.Type:
     return REALS.get(array.dtype) or ir.IntType(8 * ITEM_BYTES[array.dtype])
 
 
+def _unshifted(symbol: Symbol, op: str) -> tuple[Symbol, int]:
+    """What a shift by a constant shifts, and how far. Any other symbol is itself, shifted by 0."""
+    if symbol.op == op and symbol.args[1].op == "constant":
+        return symbol.args[0], symbol.args[1].detail
+    return symbol, 0
+
+
 class TileMemory:
-    """`bases` has each array's address, and `first` is the tile's first element.
+    """`bases` has each array's address, and `first` is the tile's first element, or its first block.
 
     Masked lanes are never touched, and no alignment is assumed.
     """
 
     def __init__(
-        self, arithmetic: Arithmetic, bases: Mapping[Array, ir.Value], views: Mapping[Array, ViewAxes], first: ir.Value
+        self,
+        arithmetic: Arithmetic,
+        bases: Mapping[Array, ir.Value],
+        views: Mapping[Array, ViewAxes],
+        first: ir.Value,
+        permutes: Permutes | None = None,
     ) -> None:
         self._arithmetic, self._builder, self._mask = arithmetic, arithmetic.builder, arithmetic.mask
         self._bases, self._views, self._first = bases, views, first
+        self._permutes = permutes
+        self._loaded: dict[Symbol, ir.Value] = {}
 
     def load(self, array: Array) -> ir.Value:
         arithmetic, pointer = self._arithmetic, self._pointer(array)
         vector = ir.VectorType(_stored_type(array), arithmetic.lanes)
         if array in self._views:
             value = self._through_view("gather", vector, array, *self._places(array), vector(None))
-        elif self._mask is None or array.varies is BLOCK:
+        elif self._mask is None:
             value = self._builder.load(pointer, align=1)
         else:
             args = (pointer, I32(1), self._mask, vector(None))
             value = arithmetic.call("masked.load", vector, *args, overload=vector, suffix=".p0")
+        self._loaded[array.load()] = value
         return arithmetic.convert(value, arithmetic.types["real"] if array.is_real else I32, array.dtype != "uint8")
 
-    def store(self, array: Array, value: ir.Value) -> None:
+    def store(self, array: Array, symbol: Symbol) -> None:
         arithmetic, pointer = self._arithmetic, self._pointer(array)
-        value = arithmetic.convert(value, _stored_type(array))
+        value = self._as_stored(symbol, array)
         if array in self._views:
             self._through_view("scatter", ir.VoidType(), array, value, *self._places(array))
-        elif self._mask is None or array.varies is BLOCK:
+        elif self._mask is None:
             self._builder.store(value, pointer, align=1)
         else:
             arithmetic.call("masked.store", ir.VoidType(), value, pointer, I32(1), self._mask, suffix=".p0")
 
+    def compute(self, symbol: Symbol) -> None:
+        """Emits an operation. One that makes a 16-bit float of the integer that was loaded is part of that load."""
+        source, shift = _unshifted(symbol, "shl")
+        stored = self._loaded.get(source)
+        if self._permutes and shift == 16 and stored and stored.type.element.width == 16:
+            self._arithmetic.values[symbol] = self._permutes.in_top_half(stored)
+        else:
+            self._arithmetic.emit(symbol)
+
+    def _as_stored(self, symbol: Symbol, array: Array) -> ir.Value:
+        arithmetic, kind = self._arithmetic, _stored_type(array)
+        source, shift = _unshifted(symbol, "shr")
+        if (
+            self._permutes
+            and not array.is_real
+            and source in arithmetic.values
+            and shift in range(0, 33 - kind.width, 8)
+        ):
+            return self._permutes.narrowed(arithmetic.get(source, as_vector=True), kind, shift)
+        return arithmetic.convert(arithmetic.get(symbol, as_vector=True), kind)
+
     def prefetch(self, array: Array, elements_ahead: ir.Value) -> None:
         """The hardware's prefetcher stops at each page. A prefetch past the end of an array does nothing."""
-        if self._mask is not None or array.varies is BLOCK or array in self._views:
+        if array in self._views:
             return
         builder, item_bytes = self._builder, ITEM_BYTES[array.dtype]
         pointer = builder.bitcast(self._pointer(array), ir.IntType(8).as_pointer())
@@ -71,8 +107,6 @@ class TileMemory:
     def _pointer(self, array: Array) -> ir.Value:
         builder, kind = self._builder, _stored_type(array)
         base = builder.inttoptr(self._bases[array], kind.as_pointer())
-        if array.varies is BLOCK:
-            return builder.gep(base, [builder.udiv(self._first, I64(BLOCK_LENGTH))])
         vector = ir.VectorType(kind, self._arithmetic.lanes)
         return builder.bitcast(builder.gep(base, [self._first]), vector.as_pointer())
 

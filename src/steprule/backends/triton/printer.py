@@ -15,12 +15,15 @@ _FORMS = {
     "pow": "power({0}, {1})",
     "where": "tl.where({0}, {1}, {2})",
     "ratio": "tl.where({1} == 0, 0.0, {0} / {1})",
+    # Twice by the reciprocal root, once with the divisor's sign. A division takes nine instructions, and this four.
+    "quick_div": "{0} * tl.rsqrt(tl.abs({1})) * (tl.rsqrt(tl.abs({1})).to(tl.int32, bitcast=True)"
+    " | ({1}.to(tl.int32, bitcast=True) & -2147483648)).to(tl.float32, bitcast=True)",
     "flush": "tl.where(tl.abs({0}) < {1}, 0.0, {0})",
     "to_int": "{0}.to(tl.int32)",
     "to_real": "{0}.to({real})",
     "to_bits": "{0}.to(tl.float32).to(tl.int32, bitcast=True)",
     "from_bits": "{0}.to(tl.float32, bitcast=True).to({real})",
-    "block_max": "tl.max(tl.where(inside, {0}, 0), axis=1, keep_dims=True)",
+    "block_max": "tl.maximum(tl.max(tl.where(inside, {0}, 0), axis=1, keep_dims=True), 0)",
 }
 
 # Triton's interpreter has no pow. An exponent beyond 2³⁰ counts as even.

@@ -82,12 +82,8 @@ class TileMemory:
     def _as_stored(self, symbol: Symbol, array: Array) -> ir.Value:
         arithmetic, kind = self._arithmetic, _stored_type(array)
         source, shift = _unshifted(symbol, "shr")
-        if (
-            self._permutes
-            and not array.is_real
-            and source in arithmetic.values
-            and shift in range(0, 33 - kind.width, 8)
-        ):
+        is_whole_bytes = not array.is_real and shift % 8 == 0 and shift + kind.width <= 32
+        if self._permutes and is_whole_bytes and source in arithmetic.values:
             return self._permutes.narrowed(arithmetic.get(source, as_vector=True), kind, shift)
         return arithmetic.convert(arithmetic.get(symbol, as_vector=True), kind)
 

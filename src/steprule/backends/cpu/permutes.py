@@ -21,7 +21,10 @@ def has_byte_permutes() -> bool:
 
 
 class Permutes:
-    """`zero` is a 0 that the compiler cannot see. It would replace a permute of constant order by up to four others."""
+    """For tiles of 32 lanes.
+
+    `zero` is a 0 that the compiler cannot see. It would replace a permute of constant order by up to four operations.
+    """
 
     def __init__(self, builder: ir.IRBuilder, zero: ir.Value) -> None:
         self._builder, self._zero = builder, builder.trunc(zero, _BYTE)

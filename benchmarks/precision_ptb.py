@@ -37,6 +37,7 @@ class Format(NamedTuple):
     options: dict[str, Any]
 
 
+STOCHASTIC = {"weight_rounding": "stochastic"}
 FLOAT32 = Format("float32", torch.float32, {})
 BFLOAT16 = Format("bfloat16 weights", torch.bfloat16, {})
 COMPACT = Format("bfloat16 weights, int8 state", torch.bfloat16, {"state_dtype": "int8"})
@@ -51,6 +52,8 @@ CASES: dict[str, tuple[Callable[..., optim.Optimizer], list[Format]]] = {
             Format("int8 state", torch.float32, {"state_dtype": "int8"}),
             BFLOAT16,
             COMPACT,
+            Format("stochastic bfloat16 weights, bfloat16 state", torch.bfloat16, STOCHASTIC | {"state_dtype": "bfloat16"}),
+            Format("stochastic bfloat16 weights, int8 state", torch.bfloat16, STOCHASTIC | {"state_dtype": "int8"}),
             Format("float16 weights", torch.float16, {"fused": True}),
             IN_TORCH,
         ],

@@ -17,7 +17,7 @@ from steprule.graph.shapes import ELEMENT, TENSOR
 from steprule.graph.symbols import Symbol, Value, lift, ordered, unspread
 from steprule.rules import Variant
 from steprule.storage.average import AVERAGE_COUNT, AVERAGE_DECAY, AverageFormat
-from steprule.storage.bits import EPSILON, precision_for
+from steprule.storage.bits import EPSILON, precision_for, with_quick_divisions
 from steprule.storage.halves import nearest_float, read_float
 from steprule.storage.noise import Noise
 from steprule.storage.state import StateFormat
@@ -93,6 +93,7 @@ class Program:
     is_collapsed: bool = False
     # Of the weight's moving average, or None if none is kept.
     average_dtype: str | None = None
+    stochastic_weight: bool = False
 
     @property
     def precision(self) -> str:
@@ -109,15 +110,20 @@ class Program:
 
     @cached_property
     def weight(self) -> WeightFormat:
-        return WeightFormat(self.weight_dtype, self.compact_remainder)
+        return WeightFormat(self.weight_dtype, self.compact_remainder, self.stochastic_weight)
 
     @cached_property
     def state(self) -> StateFormat:
-        slots = self.variant.rule.state
-        dtypes = {
-            name: self.state_dtype if slots[name].may_be_compact else self.precision for name in self.variant.slots
-        }
-        return StateFormat(slots, dtypes, keeps_subnormals=self.variant.keeps_subnormals)
+        dtypes = {name: self.dtype_of(name) for name in self.variant.slots}
+        return StateFormat(self.variant.rule.state, dtypes, keeps_subnormals=self.variant.keeps_subnormals)
+
+    def dtype_of(self, name: str) -> str:
+        """How a slot is held, whether or not it is switched on."""
+        slot = self.variant.rule.state[name]
+        if not slot.may_be_compact:
+            return self.precision
+        is_delicate = not self.variant.delicate.isdisjoint((name, slot.relative_to))
+        return "bfloat16" if is_delicate and self.state_dtype == "int8" else self.state_dtype
 
     @cached_property
     def average(self) -> AverageFormat | None:
@@ -158,8 +164,9 @@ class Program:
         SGD needs it only because dampening spares the first step. The planner can tell that step by the lack of a
         buffer, so it makes a private count, of 0 or 1, with each plan.
         """
-        plain = self.state_dtype == self.precision and not self.compact_remainder and not self.accumulates
-        return plain and not self.average and not self.variant.rule.keeps_step and STEP in self.kept
+        rounds_at_random = self.state_dtype != self.precision or self.compact_remainder or self.stochastic_weight
+        plain = not (rounds_at_random or self.accumulates or self.average)
+        return plain and not self.variant.rule.keeps_step and STEP in self.kept
 
     @cached_property
     def never_negative(self) -> set[Array]:
@@ -236,13 +243,16 @@ class Program:
     @cached_property
     def _encoded(self) -> Stores:
         t = STEP.load() + 1
-        resolution = max(EPSILON[self.state_dtype], EPSILON[self.precision])
+        resolution = max(self.state.resolution(self.state_dtype), EPSILON[self.precision])
         update = trace_update(self.variant, self.weight, self.state, SCALE * self._gradient, t, resolution)
         noise = Noise(t)
         stores = self.state.write(update.state, noise) | self.weight.write(update.weight, noise)
         if self.average:
             stores |= self.average.advance(update.weight) | {AVERAGE_COUNT: AVERAGE_COUNT.load() + 1}
-        stores = dict(zip(stores, as_totals(stores.values(), self.precision), strict=True))
+        values = list(stores.values())
+        if self.state_dtype == "int8" and self.precision == "float32" and not self.variant.keeps_subnormals:
+            values = with_quick_divisions(values)
+        stores = dict(zip(stores, as_totals(values, self.precision), strict=True))
         return collapsed(stores) if self.is_collapsed else stores
 
     @cached_property

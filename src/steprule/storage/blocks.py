@@ -4,7 +4,7 @@ from steprule.graph.functions import maximum, minimum, where
 from steprule.graph.leaves import Array, Stores
 from steprule.graph.shapes import BLOCK
 from steprule.graph.symbols import Symbol, apply, lift
-from steprule.storage.bits import MAGNITUDE_BITS, SMALLEST_NORMAL, flush, from_bits, to_bits, to_int, to_real
+from steprule.storage.bits import MAGNITUDE_BITS, from_bits, to_bits, to_int, to_real
 from steprule.storage.noise import Noise
 
 BLOCK_LENGTH = 128
@@ -12,6 +12,9 @@ BLOCK_LENGTH = 128
 OCTAVE = 1 << 23
 _EXPONENT_BIAS = 127
 _FINE_BITS = 8
+# Dividing by less could overflow.
+_LEAST_SCALE = 2.0**-100
+_LARGEST = (2 - 2.0**-23) * 2.0**127
 
 
 def size_bits(value: Symbol) -> Symbol:
@@ -25,39 +28,53 @@ def _power_bits(exponent: int) -> int:
 
 
 def _block_max(bits: Symbol) -> Symbol:
-    """Of integers that are not negative."""
+    """Negative integers count as zero."""
     return apply("block_max", bits)
 
 
 def _finite_or_zero(value: Symbol) -> Symbol:
     """A numerator that is not finite has ruined its own weight already, and must not reach the block's scale."""
-    return where(size_bits(value) < _power_bits(128), value, 0)
+    return where(abs(value) <= _LARGEST, value, 0)
 
 
 class Linear:
-    """Evenly spaced codes, for values of one size, such as a moment divided by the root of its second moment."""
+    """Evenly spaced codes, for values of one size, such as a moment divided by the root of its second moment.
 
-    def __init__(self, key: str) -> None:
+    fine: a second byte divides each level into 256.
+    """
+
+    def __init__(self, key: str, fine: bool = False) -> None:
         self.codes, self.scale = Array(f"{key}_codes", "int8"), Array(f"{key}_scale", "float32", BLOCK)
         self.arrays: tuple[Array, ...] = (self.codes, self.scale)
+        self.fine = Array(f"{key}_fine", "uint8") if fine else None
+        if self.fine:
+            self.arrays += (self.fine,)
 
     def read(self) -> Symbol:
+        if self.fine:
+            return to_real((self.codes.load() << _FINE_BITS) + self.fine.load()) * (self.scale.load() / 2**_FINE_BITS)
         return to_real(self.codes.load()) * self.scale.load()
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
         value = _finite_or_zero(value)
         # Just under 127, so that rounding up cannot overflow.
-        scale = flush(from_bits(_block_max(size_bits(value))) * (1 / 126.99))
-        codes = to_int(value * (1 / maximum(scale, SMALLEST_NORMAL["float32"])) + (noise.fraction() + 128)) - 128
-        return {self.codes: codes, self.scale: scale}
+        scale = from_bits(_block_max(size_bits(value))) * (1 / 126.99)
+        # The level is formed with 16 bits of fraction, so that rounding it is an addition of integers.
+        parts = 2.0 ** (16 + (_FINE_BITS if self.fine else 0))
+        level = (to_int(value * (parts / maximum(scale, _LEAST_SCALE))) + noise.bits(16)) >> 16
+        return _split(level, self.codes, self.fine) | {self.scale: where(scale < _LEAST_SCALE, 0, scale)}
+
+
+def _split(level: Symbol, codes: Array, fine: Array | None) -> Stores:
+    return {codes: level >> _FINE_BITS, fine: level & 255} if fine else {codes: level}
 
 
 def _extremes(bits: Symbol, least: int) -> tuple[Symbol, Symbol]:
     """A block's smallest and largest size, of those from `least` upwards. Both are `least` if there are none."""
     largest = maximum(_block_max(bits), least)
-    # This reverses the order of the sizes from `least` upwards, and leaves the others below them all.
-    reversed_smallest = _block_max((least - 1 - bits) & MAGNITUDE_BITS)
-    smallest = (least - 1 - reversed_smallest) & MAGNITUDE_BITS
+    # Subtracting from this reverses the order of the sizes from `least` upwards, and makes the others wrap below zero.
+    mirror = MAGNITUDE_BITS + least
+    smallest = mirror - _block_max(mirror - bits)
     return minimum(maximum(smallest, least), largest), largest
 
 
@@ -77,8 +94,8 @@ class _Grid:
         self.shift = (to_bits(narrowest) >> 23) - (_EXPONENT_BIAS - 1)
         self.spacing = to_int(from_bits((self.shift + _EXPONENT_BIAS) << 23))
         self.top = (largest + (self.spacing - 1)) & -self.spacing
-        # How far each size is above level 0.
-        self.height = bits - (self.top - levels * self.spacing)
+        # The bits at level 0.
+        self.bottom = self.top - levels * self.spacing
 
 
 class _Logarithmic:
@@ -146,8 +163,9 @@ class UnsignedLogarithmic(_Logarithmic):
 
     def __init__(self, key: str, is_root: bool, fine: bool = False, nearest: bool = False) -> None:
         super().__init__(key, "uint8")
-        self.least, self.most = map(_power_bits, (-63, 64) if is_root else (-126, 126))
-        self.nearest = nearest
+        bottom_exponent, self.top_exponent = (-63, 64) if is_root else (-126, 126)
+        self.least, self.most = _power_bits(bottom_exponent), _power_bits(self.top_exponent)
+        self.is_root, self.nearest = is_root, nearest
         self.fine = Array(f"{key}_fine", "uint8") if fine else None
         self._fine_bits = _FINE_BITS if fine else 0
         if self.fine:
@@ -157,13 +175,12 @@ class UnsignedLogarithmic(_Logarithmic):
         bits = self._bits_at(self.codes.load())
         if self.fine:
             bits += self.fine.load() * (to_int(self.spacing.load()) >> _FINE_BITS)
-        return where(self.codes.load() == 0, 0, from_bits(bits))
+        return from_bits(where(self.codes.load() == 0, 0, bits))
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
         bits, grid, offset = self._place(value, noise)
-        level = where(bits < self.least, 0, (grid.height + offset) >> (grid.shift - self._fine_bits))
-        codes = {self.codes: level >> _FINE_BITS, self.fine: level & 255} if self.fine else {self.codes: level}
-        return codes | self._scales(grid.top, grid.spacing)
+        level = where(bits < self.least, 0, (bits - grid.bottom + offset) >> (grid.shift - self._fine_bits))
+        return _split(level, self.codes, self.fine) | self._scales(grid.top, grid.spacing)
 
     def rounded(self, value: Symbol, noise: Noise) -> Symbol:
         """What `write` makes of a value. One that is out of range is left as it is."""
@@ -173,7 +190,9 @@ class UnsignedLogarithmic(_Logarithmic):
 
     def _place(self, value: Symbol, noise: Noise) -> tuple[Symbol, _Grid, Symbol]:
         """The value's bits, its block's grid, and what to add to the bits before rounding them down."""
-        bits = minimum(size_bits(value), self.most)
+        # A root is never negative, and the comparison is false for NaN.
+        size, most = value if self.is_root else abs(value), 2.0**self.top_exponent
+        bits = to_bits(where(size < most, size, most))
         grid = _Grid(bits, self.levels, self.least)
         interval = grid.spacing >> self._fine_bits
         return bits, grid, interval >> 1 if self.nearest else noise.below(interval)

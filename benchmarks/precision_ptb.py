@@ -52,7 +52,9 @@ CASES: dict[str, tuple[Callable[..., optim.Optimizer], list[Format]]] = {
             Format("int8 state", torch.float32, {"state_dtype": "int8"}),
             BFLOAT16,
             COMPACT,
-            Format("stochastic bfloat16 weights, bfloat16 state", torch.bfloat16, STOCHASTIC | {"state_dtype": "bfloat16"}),
+            Format(
+                "stochastic bfloat16 weights, bfloat16 state", torch.bfloat16, STOCHASTIC | {"state_dtype": "bfloat16"}
+            ),
             Format("stochastic bfloat16 weights, int8 state", torch.bfloat16, STOCHASTIC | {"state_dtype": "int8"}),
             Format("float16 weights", torch.float16, {"fused": True}),
             IN_TORCH,

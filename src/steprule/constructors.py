@@ -36,6 +36,7 @@ class DType(Protocol):
 
 Convention = Literal["torch", "keras", "optax", "keras_legacy", "tf1", "textbook"]
 StateDType = Literal["float32", "bfloat16", "int8"] | DType | type | None
+WeightRounding = Literal["remainder", "stochastic"]
 Number = float | SupportsFloat
 Betas = tuple[Number, Number]
 
@@ -45,6 +46,7 @@ class Options(TypedDict, total=False):
 
     convention: Convention
     state_dtype: StateDType
+    weight_rounding: WeightRounding
     max_grad_norm: float | None
     max_grad_value: float | None
     norm_group: object

@@ -8,10 +8,15 @@ import steprule.torch
 from steprule.bench.contenders import arrays_of, bytes_moved, clock_for, parameters, torch
 from steprule.bench.shapes import SHAPES
 from steprule.bench.timing import OURS, Call, Cell, race
-from steprule.constructors import StateDType
+from steprule.constructors import StateDType, WeightRounding
 
 # The dtype of the weights, the state's, and whether to clip.
-_FORMATS: dict[str, tuple[torch.dtype, StateDType, bool]] = {
+_Formats = dict[str, tuple[torch.dtype, StateDType, bool]]
+_STOCHASTIC: _Formats = {
+    "stochastic bfloat16 weights, bfloat16 state": (torch.bfloat16, "bfloat16", False),
+    "stochastic bfloat16 weights, int8 state": (torch.bfloat16, "int8", False),
+}
+_FORMATS: _Formats = {
     "float32, clipped": (torch.float32, None, True),
     "bfloat16 state": (torch.float32, "bfloat16", False),
     "int8 state": (torch.float32, "int8", False),
@@ -19,6 +24,7 @@ _FORMATS: dict[str, tuple[torch.dtype, StateDType, bool]] = {
     "bfloat16 weights, int8 state": (torch.bfloat16, "int8", False),
     "bfloat16 weights, int8 state, clipped": (torch.bfloat16, "int8", True),
     "float16 weights, int8 state": (torch.float16, "int8", False),
+    **_STOCHASTIC,
 }
 _EMA_DECAY = 0.999
 
@@ -31,9 +37,15 @@ def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float, devi
     for shape_set in shapes:
         peer = torch.optim.AdamW(parameters(SHAPES[shape_set], device), fused=True)
         for title, (dtype, state_dtype, clips) in _FORMATS.items():
+            rounding: WeightRounding = "stochastic" if title in _STOCHASTIC else "remainder"
             params = parameters(SHAPES[shape_set], device, dtype)
-            ours = steprule.torch.AdamW(params, state_dtype=state_dtype, max_grad_norm=1.0 if clips else None)
+            ours = steprule.torch.AdamW(
+                params, state_dtype=state_dtype, weight_rounding=rounding, max_grad_norm=1.0 if clips else None
+            )
             steps: dict[str, Call] = {OURS: ours.step, "fused": _clipping(peer) if clips else peer.step}
+            if title in _STOCHASTIC and state_dtype == "bfloat16":
+                # This takes the same memory as torch on bfloat16 weights, so that is its peer.
+                steps["fused"] = torch.optim.AdamW(parameters(SHAPES[shape_set], device, dtype), fused=True).step
             times = race(steps, seconds, clock=clock_for(device))
             held = sum(array.nbytes for arrays in arrays_of(ours) for array in arrays)
             moved = bytes_moved(ours) + clips * sum(param.nbytes for param in params)

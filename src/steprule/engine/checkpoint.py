@@ -1,6 +1,6 @@
 """Checks and converts a whole checkpoint before any of it is used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -8,7 +8,7 @@ from steprule.backends.arrays.library import Tensor
 from steprule.engine.ema import EMA_DECAY
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import Group, naming, parameter_name
-from steprule.engine.options import FORMAT_VERSION, OPTIONS, PENDING, check_shared_options, complete
+from steprule.engine.options import FORMAT_VERSION, OPTIONS, PENDING, ROUNDING, check_shared_options, complete
 from steprule.engine.planning.gradients import GradientForm
 from steprule.engine.planning.routing import choose_route
 from steprule.engine.several_rules import RULE, rule_of
@@ -23,6 +23,7 @@ _INHERITED = (
     *OPTIONS,
     RULE,
     EMA_DECAY,
+    ROUNDING,
     "max_grad_value",
     "decoupled_weight_decay",
     "foreach",
@@ -33,13 +34,16 @@ _INHERITED = (
 
 
 def restore(
-    engine: Engine, groups: Sequence[Group], saved: Mapping[str, Any]
+    engine: Engine, groups: Sequence[Group], saved: Mapping[str, Any], given: Container[str] = ()
 ) -> tuple[list[Group], list[dict[str, Any]]]:
-    """New groups, which keep the checkpoint's "params", and a copy of the state for each parameter in order."""
+    """New groups, which keep the checkpoint's "params", and a copy of the state for each parameter in order.
+
+    `given` names the arguments that were passed to the constructor.
+    """
     check_layout(saved)
     if len(groups) != len(saved["param_groups"]):
         raise ValueError("loaded state dict has a different number of parameter groups")
-    new_groups = [_restore_group(engine.rule, *pair) for pair in zip(groups, saved["param_groups"], strict=True)]
+    new_groups = [_restore_group(engine.rule, *pair, given) for pair in zip(groups, saved["param_groups"], strict=True)]
     if new_groups and new_groups[0]["accumulate"] > 1 and not any(PENDING in group for group in new_groups):
         new_groups[0][PENDING] = 0
     states = []
@@ -59,7 +63,7 @@ def check_layout(saved: object) -> None:
         raise ValueError("an optimizer checkpoint must be a dict with 'state' and 'param_groups'")
 
 
-def _restore_group(own: Rule, live: Group, saved: Mapping[str, Any]) -> Group:
+def _restore_group(own: Rule, live: Group, saved: Mapping[str, Any], given: Container[str]) -> Group:
     if len(live["params"]) != len(saved["params"]):
         raise ValueError(
             "loaded state dict contains a parameter group that doesn't match the size of optimizer's group"
@@ -81,6 +85,8 @@ def _restore_group(own: Rule, live: Group, saved: Mapping[str, Any]) -> Group:
             raise ValueError(f"the checkpoint has no {name!r}, so it is not from {rule.name}")
     group = {name: live[name] for name in _INHERITED if name in live} | deepcopy(dict(saved))
     group |= {"convention": convention, "state_dtype": live["state_dtype"] or saved.get("state_dtype")}
+    if ROUNDING in live and (ROUNDING in given or live[ROUNDING] == "stochastic"):
+        group[ROUNDING] = live[ROUNDING]
     for name, length in rule.numbers.items():
         if length and isinstance(group.get(name), list):
             group[name] = tuple(group[name])

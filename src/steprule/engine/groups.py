@@ -11,7 +11,7 @@ from steprule.backends.launcher import Scalar
 from steprule.engine.ema import EMA_DECAY, check_ema, ema_decay_of
 from steprule.engine.host import Devices
 from steprule.engine.inputs import Group
-from steprule.engine.options import OPTIONS, check_options, check_shared_options, new_group, state_dtype_name
+from steprule.engine.options import OPTIONS, ROUNDING, check_options, check_shared_options, new_group, state_dtype_name
 from steprule.engine.several_rules import RULE, follow_cycled_momentum, rule_of
 from steprule.graph.leaves import Setting
 from steprule.rules import Rule, Variant
@@ -19,7 +19,7 @@ from steprule.rules.settings import ANY, check_setting, is_off
 from steprule.storage.average import AVERAGE_DECAY
 
 _get_rate, _get_rule_name = itemgetter("lr"), methodcaller("get", RULE)
-_get_ema_decay = methodcaller("get", EMA_DECAY)
+_get_ema_decay, _get_rounding = methodcaller("get", EMA_DECAY), methodcaller("get", ROUNDING)
 # Every rule's first number is `lr`.
 _RATE_COLUMN = 0
 
@@ -56,6 +56,7 @@ class GroupTable:
         self._rule, self._is_on_device, self._defaults = rule, devices.is_on_device, defaults
         self._own_reader = _Reader(rule, defaults)
         self._rule_names: list[object] = []
+        self._roundings: list[object] = []
         self._getters: list[Callable[[Group], tuple[object, ...]]] = []
         self._of_other_rules: list[int] = []
         self._readers: list[_Reader] = []
@@ -94,6 +95,10 @@ class GroupTable:
         if rule_names != self._rule_names:
             self._choose_readers(groups)
             self._rule_names = rule_names
+        roundings = list(map(_get_rounding, groups))
+        if roundings != self._roundings:
+            self.reset(len(groups))
+            self._roundings = roundings
         for at in self._of_other_rules:
             follow_cycled_momentum(groups[at], self._readers[at].rule, self._rule)
         try:

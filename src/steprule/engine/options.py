@@ -19,6 +19,8 @@ PENDING = "accumulated_batches"
 # In each group: whether its parameters hold their average just now, and so must not be stepped.
 SHOWS_AVERAGE = "shows_average"
 OPTIONS: dict[str, Any] = {"state_dtype": None, "lazy": False, "max_grad_norm": None, "accumulate": 1}
+# A group has this key only if it was given. A distributed checkpoint cannot be loaded if it lacks a key of the groups.
+ROUNDING = "weight_rounding"
 # These act on all groups at once.
 SHARED_OPTIONS = ("max_grad_norm", "accumulate")
 
@@ -70,7 +72,7 @@ def _plain(value: Any, arrays_too: bool) -> Any:
 
 def constructor_defaults(rule: Rule, given: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """`flags` are the front end's own arguments, with their defaults."""
-    own = {*OPTIONS, *flags, "format_version", SHOWS_AVERAGE}
+    own = {*OPTIONS, *flags, "format_version", SHOWS_AVERAGE, ROUNDING}
     if EMA_DECAY not in rule.own_settings:
         own.add(EMA_DECAY)
     arguments = {name: value for name, value in plain_settings(rule, given).items() if name not in own}
@@ -118,6 +120,8 @@ def state_dtype_name(dtype: Any) -> str | None:
 
 def check_options(group: Mapping[str, Any]) -> None:
     state_dtype_name(group["state_dtype"])
+    if group.get(ROUNDING, "remainder") not in ("remainder", "stochastic"):
+        raise ValueError(f"Invalid weight_rounding value: {group[ROUNDING]!r}. Choose 'remainder' or 'stochastic'")
     check_setting("max_grad_norm", group["max_grad_norm"], POSITIVE)
     if not hasattr(group["accumulate"], "__index__") or group["accumulate"] < 1:
         raise ValueError(f"Invalid accumulate value: {group['accumulate']!r}. It must be a whole number, 1 or more")

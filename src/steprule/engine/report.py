@@ -54,7 +54,11 @@ def explain(engine: Engine, groups: Sequence[Group], state: State) -> str:
 def _describe(route: Route) -> str:
     program = route.program
     remainder = f" + {program.weight.remainder.dtype} remainder" if program.weight.remainder else ""
-    storage = f"{program.weight_dtype} weights{remainder}, {program.state_dtype} state"
+    rounding = " rounded stochastically" if program.stochastic_weight else ""
+    storage = f"{program.weight_dtype} weights{remainder}{rounding}, {program.state_dtype} state"
+    if program.state_dtype == "int8":
+        floats = (array for array in program.state.arrays if array.dtype == "bfloat16")
+        storage += "".join(f", {array.key} in bfloat16" for array in floats)
     if program.average:
         storage += f", {program.average_dtype} average"
     return f"{_PATHS[route.path]} ({route.reason}); {storage}"

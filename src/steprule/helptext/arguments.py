@@ -108,6 +108,8 @@ DESCRIPTIONS = {
     "convention": "Whose equations, form of weight decay and defaults to follow. An argument that you give wins.",
     "state_dtype": "How state is stored: 'float32', 'bfloat16', or 'int8' in blocks. None, the default, gives the "
     "weight's dtype, and float32 for 16-bit weights.",
+    "weight_rounding": "For 16-bit weights. 'remainder', the default, keeps what rounding drops. 'stochastic' keeps "
+    "nothing, and rounds at random so that a weight is right on average.",
     "max_grad_norm": "Scales the gradients down so that their norm over all groups is at most this. A step whose norm "
     "is not finite is skipped, and counted in skipped_steps. Off by default.",
     "max_grad_value": "Clips each element of the gradient to this size, after any clipping by norm. Off by default.",

@@ -194,7 +194,7 @@ class Optimizer(Averaging):
         """Checks all of it first, then takes a copy."""
         self._refuse_inside_block("loaded")
         params = self._follow_order()
-        groups, states = checkpoint.restore(self._engine, self.param_groups, state_dict)
+        groups, states = checkpoint.restore(self._engine, self.param_groups, state_dict, self._given)
         for index, (live, group) in enumerate(zip(self.param_groups, groups, strict=True)):
             if group.pop("param_names", None) not in (None, names := live.get("param_names")) and names:
                 raise ValueError(

@@ -186,6 +186,8 @@ class Rule:
             source = self.state.get(slot.maximum_of or "")
             if slot.maximum_of and not (source and source.kind in ("square", "magnitude")):
                 raise ValueError(f"slot {name!r} must be the maximum of a square or magnitude slot")
+            if slot.cancels and slot.cancels not in self.state:
+                raise ValueError(f"slot {name!r} cancels the unknown slot {slot.cancels!r}")
             for setting in (slot.when, slot.initial):
                 if isinstance(setting, str) and setting not in settings:
                     raise ValueError(f"slot {name!r} names the unknown setting {setting!r}")

@@ -235,7 +235,7 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
         states: list[dict[str, Any]] = []
 
         def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, states[:] = checkpoint.restore(self._engine, self.param_groups, saved)
+            groups, states[:] = checkpoint.restore(self._engine, self.param_groups, saved, self._given)
             keys = {key for group in groups for key in group["params"]}
             return {
                 "param_groups": groups,

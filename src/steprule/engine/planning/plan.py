@@ -10,7 +10,7 @@ from steprule.backends.arrays.library import Tensor
 from steprule.engine.geometry import overlapping
 from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
-from steprule.engine.inputs import Group, StepInputs
+from steprule.engine.inputs import Group, ParamState, StepInputs
 from steprule.engine.planning import lazy_rows
 from steprule.engine.planning.array_batch import ArrayBatch
 from steprule.engine.planning.entry import Entry
@@ -37,9 +37,11 @@ class Plan:
         self._positions, self._owners = inputs.positions, self._owners_in(inputs)
         self._lazy = [entry for entry in entries if groups.settings[entry.group]["lazy"]]
         self._eight_bit = [entry for entry in entries if entry.route.program.state_dtype == "int8"]
-        self._eight_bit_states = [entry.state for entry in self._eight_bit]
-        programs = {id(entry.route.program): entry.route.program for entry in self._eight_bit}
-        self._keys_left_free = {key for program in programs.values() for key in compactable_keys(program)}
+        # By key, the states that hold 8-bit codes in its place.
+        self._left_free: dict[str, list[ParamState]] = {}
+        for entry in self._eight_bit:
+            for key in compactable_keys(entry.route.program):
+                self._left_free.setdefault(key, []).append(entry.state)
         self.working_copies = [copy for entry in entries for copy in entry.working_copies]
         self.expanded = [entry for entry in entries if entry.compact_program]
         self.on_device = any(entry.route.path == "gpu" for entry in entries)
@@ -102,8 +104,8 @@ class Plan:
         It also gets gradients and working copies ready, which lasts until `release`.
         """
         # Floats under a slot's own key mean that the user has edited 8-bit state.
-        for key in self._keys_left_free:
-            if any(map(contains, self._eight_bit_states, repeat(key))):
+        for key, states in self._left_free.items():
+            if any(map(contains, states, repeat(key))):
                 return False
         for copy in self.working_copies:
             if not copy.is_current():

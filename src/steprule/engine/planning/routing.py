@@ -11,11 +11,12 @@ from steprule.engine.allocation import FLOATS, rows_are_whole_blocks
 from steprule.engine.ema import average_dtype
 from steprule.engine.geometry import Geometry
 from steprule.engine.host import Host, Path, Sharding
+from steprule.engine.options import ROUNDING
 from steprule.engine.planning.gradients import GradientForm, Handling
 from steprule.graph.shapes import Shape
 from steprule.program import Program
 from steprule.rules import Variant
-from steprule.storage.bits import precision_for
+from steprule.storage.bits import HALVES, precision_for
 from steprule.storage.blocks import BLOCK_LENGTH
 
 # Below this size, blocks that cross rows save little, and would stop a checkpoint from loading into a sharded model.
@@ -72,6 +73,7 @@ def choose_route(
             accumulates=settings["accumulate"] > 1,
             has_bfloat16=variant.rule.matrices_only and host.arrays.library.has_bfloat16(weight),
             average_dtype=average_dtype(variant.rule, settings, dtype),
+            stochastic_weight=dtype in HALVES and settings.get(ROUNDING) == "stochastic",
         )
     )
     if weight.ndim != param.ndim and (program.uses_axes or program.matrix_call):

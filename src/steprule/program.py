@@ -117,7 +117,7 @@ class Program:
     def kept(self) -> tuple[Array, ...]:
         """The arrays that last from step to step, in the optimizer's state."""
         kept = list(self.state.arrays)
-        if self.variant.rule.keeps_step or STEP.load() in self._nodes:
+        if self.variant.keeps_step or STEP.load() in self._nodes:
             kept.insert(0, STEP)
         if self.weight.remainder:
             kept.append(self.weight.remainder)
@@ -147,7 +147,7 @@ class Program:
         buffer, so it makes a private count, of 0 or 1, with each plan.
         """
         plain = self.state_dtype == self.precision and not self.compact_remainder and not self.accumulates
-        return plain and not self.variant.rule.keeps_step and STEP in self.kept
+        return plain and not self.variant.keeps_step and STEP in self.kept
 
     @cached_property
     def never_negative(self) -> set[Array]:

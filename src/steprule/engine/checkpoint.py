@@ -109,7 +109,7 @@ def _check_complete(engine: Engine, variant: Variant, state: Mapping[str, Any]) 
     """Buffers that a setting switches on may be missing: the setting may be newer than the last step."""
     rule = variant.rule
     held = stored_dtypes(engine.host.arrays, rule, state)
-    needed = [STEP.key] if rule.keeps_step else []
+    needed = [STEP.key] if variant.keeps_step else []
     for name in variant.slots:
         slot = rule.state[name]
         if name not in held and (slot.when is None or slot.varies is TENSOR):

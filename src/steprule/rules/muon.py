@@ -14,7 +14,7 @@ from steprule.rules.slot import Slot
 from steprule.rules.terms import average
 from steprule.rules.variant import Hyperparameters, TensorShape
 
-_ADJUSTMENTS = (None, "original", "match_rms_adamw")
+_ADJUSTMENTS = (None, "original", "match_rms_adamw", "off")
 
 
 def update(g: Symbol, h: Hyperparameters, t: Symbol, shape: TensorShape, b: Symbol) -> tuple[Symbol, Symbol]:
@@ -34,6 +34,8 @@ def update(g: Symbol, h: Hyperparameters, t: Symbol, shape: TensorShape, b: Symb
 
 
 def _adjustment(h: Hyperparameters, shape: TensorShape) -> Value:
+    if h.adjust_lr_fn == "off":
+        return 1
     if h.adjust_lr_fn == "match_rms_adamw":
         return h.rms_rate * sqrt(maximum(shape.rows, shape.columns))
     outputs, inputs = (shape.rows, shape.columns) if h.outputs_first else (shape.columns, shape.rows)
@@ -61,6 +63,11 @@ MUON = Rule(
     },
     switches=("ns_coefficients", "ns_steps", "adjust_lr_fn"),
     ranges=dict.fromkeys(("momentum", "eps", "rms_rate"), NOT_NEGATIVE),
+    complaints={
+        "lr": "Learning rate should be >= 0 but is: {}",
+        "momentum": "momentum should be >= 0 but is: {}",
+        "weight_decay": "weight decay should be >= 0 but is: {}",
+    },
     form={
         "momentum_form": "average",
         "eps_at": "outside",
@@ -75,5 +82,6 @@ MUON = Rule(
     },
     check=check,
     counts_steps=False,
+    counts_when=("momentum_form", "corrected"),
     matrices_only=True,
 )

@@ -1,6 +1,7 @@
 """Muon's Newton-Schulz iteration, X ← (a + bR + cR²)X with R = XXᵀ, on stacks of matrices in any array library."""
 
 from collections.abc import Iterator, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 from steprule.graph.calls import MatrixLibrary
@@ -20,8 +21,8 @@ class NewtonSchulz(NamedTuple):
         return "newton_schulz"
 
     def check(self) -> None:
-        if len(self.coefficients) != 3:
-            raise ValueError("Coefficients must be a tuple of exactly 3 values")
+        if len(self.coefficients) != 3 or not all(isinstance(each, Real) for each in self.coefficients):
+            raise ValueError(f"Coefficients must be a tuple of exactly 3 values. They are {self.coefficients!r}")
         if not isinstance(self.steps, int) or not 0 <= self.steps < 100:
             raise ValueError(f"Number of steps must be less than 100, and a whole number. It is {self.steps!r}")
 

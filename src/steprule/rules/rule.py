@@ -46,6 +46,7 @@ class Rule:
     usually_zero: numbers whose terms are compiled out while they are zero.
     check: raises ValueError for a combination of constructor settings that makes no sense.
     counts_steps: False if `update` uses `t` only to tell the first step from the rest. The count is then not stored.
+    counts_when: a switch and its value, under which the count is stored all the same.
     applies_decay: True if `update` applies `h.weight_decay` itself, which is otherwise done for it.
     matrices_only: True if a tensor with other than two axes must be refused.
     average: where to find the averaged weights, if the rule keeps any.
@@ -56,6 +57,7 @@ class Rule:
     complaints: Mapping[str, str] = MappingProxyType({})
     applies_decay = matrices_only = False
     average: Average | None = None
+    counts_when: tuple[str, object] | None = None
     optional_parts: tuple[tuple[str, int], ...] = ()
 
     def __init__(
@@ -73,6 +75,7 @@ class Rule:
         usually_zero: tuple[str, ...] = (),
         check: Callable[[Mapping[str, Any]], None] | None = None,
         counts_steps: bool = True,
+        counts_when: tuple[str, object] | None = None,
         applies_decay: bool = False,
         matrices_only: bool = False,
         average: Average | None = None,
@@ -81,7 +84,7 @@ class Rule:
         self.form, self.usually_zero, self.check = dict(form or {}), usually_zero, check
         self.complaints, self.average = dict(complaints or {}), average
         self.keeps_step, self.applies_decay = counts_steps and "t" in self.arguments, applies_decay
-        self.matrices_only = matrices_only
+        self.matrices_only, self.counts_when = matrices_only, counts_when
         self.conventions = {
             convention: {**COMMON, **CONVENTIONS[convention], **(defaults or {}), **self.form, **departures}
             for convention, departures in (conventions or {name: {} for name in CONVENTIONS}).items()

@@ -54,6 +54,10 @@ class Variant:
     def slots(self) -> tuple[str, ...]:
         return tuple(name for name in self.switched_on if self.rule.state[name].exists_for(self.ndim))
 
+    @property
+    def keeps_step(self) -> bool:
+        return self.rule.keeps_step or self.rule.counts_when in self.fixed
+
     def for_ndim(self, ndim: int) -> "Variant":
         return replace(self, ndim=ndim) if self.rule.depends_on_ndim else self
 

@@ -126,7 +126,7 @@ class _Fitting:
         return new
 
     def _steps_taken(self) -> Scalar:
-        if self._program.variant.rule.keeps_step:
+        if self._program.variant.keeps_step:
             return self._old.get(STEP.key, 0)
         # Without a count of its own, a rule can only ask whether its buffers are new.
         buffers = [name for name in self._program.variant.slots if self._slots[name].varies is not TENSOR]

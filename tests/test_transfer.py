@@ -150,6 +150,54 @@ def test_stock_keras_continues_in_torch(name):
     assert_continues(InKeras(START, lambda _: getattr(keras.optimizers, name)(0.01)), [InTorch, InKeras])
 
 
+@pytest.fixture
+def only_matrices(monkeypatch):
+    monkeypatch.setitem(globals(), "GRADS", [[a, b.reshape(3, 1)] for a, b in GRADS])
+    return [START[0], START[1].reshape(3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("host", "make", "described"),
+    [
+        (InNumpy, lambda params: steprule.numpy.Muon(params, 0.01, allows_bfloat16=False), None),
+        (InKeras, lambda _: keras.optimizers.Muon(0.01, muon_a=3.0, epsilon=0.1), None),
+        (InKeras, lambda _: keras.optimizers.Muon(0.01, rms_rate=None), None),
+        (InOptax, lambda _: optax.chain(optax.contrib.muon(0.01)), steprule.optax.muon(0.01)),
+        (InOptax, lambda _: steprule.optax.muon(0.01, consistent_rms=0.3), None),
+    ],
+)
+def test_muon_continues_everywhere(only_matrices, host, make, described):
+    assert_continues(host(only_matrices, make), [InTorch, InKeras, InOptax, InNumpy], [described] if described else ())
+
+
+def test_stock_torch_muon_continues_transposed_from_a_file(only_matrices, tmp_path):
+    source = InTorch(only_matrices, lambda params: torch.optim.Muon(params, 0.01))
+    turned = [weight.T for weight in source.train(GRADS[:5])]
+    source.export().save(tmp_path / "run.npz")
+    run = transfer.Run.load(tmp_path / "run.npz")
+    target = InKeras(turned, run=run, convert=lambda _, array: array.T)
+    for actual, expected in zip(
+        target.train([[a.T, b.T] for a, b in GRADS[5:9]]), source.train(GRADS[5:9]), strict=True
+    ):
+        assert_allclose(actual.T, expected, atol=2e-3)
+    with pytest.raises(ValueError, match="swap but not mix"):
+        InNumpy(turned, run=run, convert=lambda _, array: array.reshape(array.shape[::-1]))
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda: half_a_window(InKeras, lambda _: keras.optimizers.Muon()).export(),
+        lambda: half_a_window(InKeras, lambda _: steprule.keras.Muon()).export(),
+        lambda: half_a_window(InOptax, lambda _: optax.contrib.muon(0.1)).export(steprule.optax.muon(0.1)),
+        lambda: half_a_window(InOptax, lambda _: steprule.optax.muon(0.1)).export(),
+    ],
+)
+def test_muon_beside_adamw_is_no_single_run(export):
+    with pytest.raises(ValueError, match="several rules"):
+        export()
+
+
 def test_schedule_free_continues_everywhere():
     first = InKeras(START, lambda _: steprule.keras.ScheduleFreeAdamW(0.01, warmup_steps=20, convention="torch"))
     assert_continues(first, [InTorch, InOptax, InKeras])

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-CHECKS = [Path(__file__).with_name(name) for name in ("on_one_backend.py", "real_programs.py", "stored_files.py")]
+CHECKS = [
+    Path(__file__).with_name(name) for name in ("on_one_backend.py", "real_programs.py", "stored_files.py", "muon.py")
+]
 
 
 @pytest.mark.parametrize("name", ["torch", "jax", "tensorflow"])

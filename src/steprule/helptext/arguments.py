@@ -22,6 +22,14 @@ SPELLINGS: dict[str, tuple[str, int | None]] = {
     "min_step_size": ("step_sizes", 0),
     "max_step_size": ("step_sizes", 1),
     "weight_decay_mask": ("mask", None),
+    "ns_coeffs": ("ns_coefficients", None),
+    "muon_a": ("ns_coefficients", 0),
+    "muon_b": ("ns_coefficients", 1),
+    "muon_c": ("ns_coefficients", 2),
+}
+# Words that mean something else for one rule. Keras's Muon gives its `epsilon` to AdamW.
+SPELLINGS_IN_RULE: dict[str, dict[str, tuple[str, int | None]]] = {
+    "Muon": {"beta": ("momentum", None), "epsilon": ("epsilon", None)}
 }
 
 UNDESCRIBED = "A setting of this rule: see the equations."
@@ -50,13 +58,28 @@ DESCRIPTIONS = {
     "Lamb.always_adapt": "False leaves Adam's step as it is for a tensor without weight decay.",
     "Muon.momentum": "The decay rate of the gradient's moving average.",
     "Muon.ns_coefficients": "a, b and c in each Newton-Schulz iteration, X = (a + b R + c R @ R) @ X with R = X @ X.T.",
+    "Muon.ns_coefficients[0]": "a in each Newton-Schulz iteration, X = (a + b R + c R @ R) @ X with R = X @ X.T.",
+    "Muon.ns_coefficients[1]": "b in that iteration.",
+    "Muon.ns_coefficients[2]": "c in that iteration.",
     "Muon.ns_steps": "The number of those iterations.",
     "Muon.adjust_lr_fn": "Scales the rate by the matrix's shape. None or 'original' does so by the root of outputs "
-    "over inputs, and 'match_rms_adamw' gives steps of the size of AdamW's.",
+    "over inputs, 'match_rms_adamw' gives steps of the size of AdamW's, and 'off' leaves the rate as it is.",
     "Muon.rms_rate": "With 'match_rms_adamw', the root mean square of a step at a rate of 1.",
     "Muon.momentum_form": "Whether the momentum is a 'sum', an 'average', or an average 'corrected' for its start.",
     "Muon.outputs_first": "Whether a weight's rows are its outputs, as in torch.",
     "Muon.allows_bfloat16": "Whether the iterations run in bfloat16, where the hardware multiplies that faster.",
+    "Muon.consistent_rms": "The root mean square of a step at a rate of 1. None scales by outputs over inputs instead.",
+    "Muon.muon_weight_dimension_numbers": "A tree, or a function from the parameters to one, with None for each leaf "
+    "that AdamW steps and optax.contrib.MuonDimensionNumbers() for each matrix. By default Muon steps all matrices.",
+    "Muon.exclude_layers": "Regular expressions. AdamW steps a variable whose path matches one. Name the output layer.",
+    "Muon.exclude_embeddings": "AdamW steps a variable whose path has 'embedding' in it.",
+    **dict.fromkeys(("Muon.adam_beta_1", "Muon.adam_b1"), "The decay rate of AdamW's first moment."),
+    **dict.fromkeys(("Muon.adam_beta_2", "Muon.adam_b2"), "The decay rate of AdamW's second moment."),
+    "Muon.epsilon": "Keeps AdamW's denominator away from zero.",
+    "Muon.adam_eps_root": "A second constant, added under AdamW's root.",
+    "Muon.adam_weight_decay": "The weight decay of what AdamW steps.",
+    "Muon.adam_learning_rate": "AdamW's learning rate. None gives it Muon's.",
+    "Muon.adam_lr_ratio": "AdamW's learning rate over Muon's. It does not scale the weight decay.",
     "Adadelta.rho": "The decay rate of the moving averages.",
     "ASGD.lambd": "Shrinks the weight by this times the rate, and sets how soon the rate falls.",
     "ASGD.alpha": "The power at which the rate falls.",

@@ -41,7 +41,15 @@ table = torch.nn.Embedding(100, 4, sparse=True)
 optimizer = {optimizer}(table.parameters(), lr=0.01{keywords})
 optimizer.zero_grad()
 table(torch.tensor([3, 7])).square().mean().backward()
-optimizer.step()"""
+optimizer.step()""",
+        "Muon": """\
+import torch
+import steprule.torch
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+optimizer = {optimizer}(steprule.torch.muon_groups(model, lr=0.001), lr=0.01{keywords})
+optimizer.zero_grad()
+model(torch.ones(8, 4)).square().mean().backward()
+optimizer.step()""",
     },
 )
 
@@ -59,7 +67,7 @@ NUMPY = FrontEnd(
     """\
 import numpy as np
 import steprule.numpy
-weights = np.ones(4)
+weights = np.ones((2, 4))
 optimizer = {optimizer}([weights], lr=0.01{keywords})
 optimizer.step([2 * weights])""",
 )
@@ -75,7 +83,7 @@ OPTAX = FrontEnd(
 import jax.numpy as jnp
 import optax
 import steprule.optax
-weights = jnp.ones(4)
+weights = jnp.ones((2, 4))
 optimizer = {optimizer}(0.01{keywords})
 state = optimizer.init(weights)
 updates, state = optimizer.update(2 * weights, state, weights)
@@ -85,7 +93,10 @@ weights = optax.apply_updates(weights, updates)""",
 KERAS = FrontEnd(
     "steprule.keras",
     "keras",
-    {"lr": "The learning rate: a float, a LearningRateSchedule, or a function of no arguments."},
+    {
+        "lr": "The learning rate: a float, a LearningRateSchedule, or a function of no arguments.",
+        "Muon.rms_rate": "The root mean square of a step at a rate of 1. None leaves the step unscaled.",
+    },
     """\
 import keras
 import numpy as np

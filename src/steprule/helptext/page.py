@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from steprule.equations import recurrence
-from steprule.helptext.arguments import DESCRIPTIONS, SPELLINGS, UNDESCRIBED
+from steprule.helptext.arguments import DESCRIPTIONS, SPELLINGS, SPELLINGS_IN_RULE, UNDESCRIBED
 from steprule.helptext.front_ends import FrontEnd
 from steprule.rules import Rule
 
@@ -71,7 +71,7 @@ def _setting(argument: str, rule: Rule) -> tuple[str, int | None]:
     """The rule's name for an argument, and the index if it is one of several numbers."""
     if argument in rule.numbers or argument in rule.switches:
         return argument, None
-    return SPELLINGS.get(argument, (argument, None))
+    return (SPELLINGS | SPELLINGS_IN_RULE.get(rule.name, {})).get(argument, (argument, None))
 
 
 def _legend(rule: Rule, defaults: Mapping[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, Unpack, cast
 
 import keras
@@ -11,6 +11,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from steprule.constructors import Convention, Init
 from steprule.keras.adafactor import StockAdafactor
 from steprule.keras.averaging import Averaged
+from steprule.keras.muon import MuonWithAdamW
 from steprule.rules import RULES, Rule
 
 if TYPE_CHECKING or keras.config.backend() == "torch":
@@ -57,7 +58,13 @@ def _passes_given(init: Init) -> Init:
     """
     parameters: list[inspect.Parameter] = []
     for parameter in inspect.signature(init).parameters.values():
-        parameters += _SHARED if parameter.kind is parameter.VAR_POSITIONAL else [parameter]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            parameters += _SHARED
+        elif parameter.kind is parameter.KEYWORD_ONLY:
+            # Keras takes those after `*shared` by position too.
+            parameters.append(parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD))
+        else:
+            parameters.append(parameter)
     signature = inspect.Signature(parameters, return_annotation=None)
 
     @functools.wraps(init)
@@ -295,6 +302,23 @@ class ScheduleFreeAdamW(Averaged, BackendOptimizer, keras.optimizers.ScheduleFre
     def __init__(
         self, learning_rate: Rate = 0.0025, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-8,
         warmup_steps: int = 0, weight_decay: float | None = None, *shared: Any, **options: Unpack[Options],
+    ) -> None: ...  # fmt: skip
+
+
+@_register
+class Muon(MuonWithAdamW, BackendOptimizer, keras.optimizers.Muon):
+    """Momentum with its singular values brought near to 1 for each matrix, and AdamW for the other variables."""
+
+    rule = RULES["muon"]
+
+    @_passes_given
+    def __init__(
+        self, learning_rate: Rate = 0.001, adam_beta_1: float = 0.9, adam_beta_2: float = 0.999,
+        adam_weight_decay: float | None = 0.004, epsilon: float = 1e-7, weight_decay: float | None = 0.004,
+        *shared: Any, exclude_layers: Sequence[str] | None = None, exclude_embeddings: bool = True,
+        muon_a: float = 3.4445, muon_b: float = -4.775, muon_c: float = 2.0315, adam_lr_ratio: float = 1,
+        momentum: float = 0.95, ns_steps: int = 5, nesterov: bool = True, rms_rate: float | None = 0.2,
+        **options: Unpack[Options],
     ) -> None: ...  # fmt: skip
 
 

@@ -12,6 +12,8 @@ _KERAS_NAMES = {"lr": ("learning_rate",), "eps": ("epsilon",), "alpha": ("rho",)
 _NAMES_IN_RULE: dict[Rule, dict[str, tuple[str, ...]]] = {
     RULES["asgd"]: {"alpha": ("alpha",)},
     RULES["adafactor"]: {"beta2_decay": ("beta_2_decay",), "eps": ("epsilon_1", "epsilon_2"), "d": ("clip_threshold",)},
+    # Its `epsilon` is AdamW's.
+    RULES["muon"]: {"eps": ("eps",), "ns_coefficients": ("muon_a", "muon_b", "muon_c")},
 }
 _MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
 # For each stock optimizer, the attribute that holds each slot: one variable, or a list with one for each weight.
@@ -30,6 +32,7 @@ _STOCK_ATTRIBUTES: dict[type, dict[str, str]] = {
     keras.optimizers.Lion: {"exp_avg": "_momentums"},
     keras.optimizers.Ftrl: {"accumulator": "_accumulators", "linear": "_linears"},
     keras.optimizers.ScheduleFreeAdamW: {"z": "_momentums", "exp_avg_sq": "_velocities"},
+    keras.optimizers.Muon: {"momentum_buffer": "momentums", "exp_avg_sq": "adam_velocities"},
 }  # fmt: skip
 
 
@@ -55,11 +58,9 @@ def snapshot(value: Any) -> Any:
 
 def spellings(rule: Rule) -> dict[str, tuple[str, ...]]:
     """For each setting, its name in Keras, or the name of each of its numbers."""
-    names = _KERAS_NAMES | _NAMES_IN_RULE.get(rule, {})
-    return {
-        name: names[name] if len(names.get(name, ())) == (rule.numbers.get(name) or 1) else (name,)
-        for name in (*rule.numbers, *rule.switches)
-    }
+    names = {name: words for name, words in _KERAS_NAMES.items() if len(words) == (rule.numbers.get(name) or 1)}
+    names |= _NAMES_IN_RULE.get(rule, {})
+    return {name: names.get(name, (name,)) for name in (*rule.numbers, *rule.switches)}
 
 
 def take_settings(rule: Rule, convention: str, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import StepInputs
 from steprule.engine.options import complete
-from steprule.keras.names import spellings
+from steprule.engine.several_rules import RULE
 from steprule.keras.optimizer import RuleOptimizer
 from steprule.program import STEP
 from steprule.torch.dispatch import outside_compiler
@@ -38,7 +38,7 @@ class BackendOptimizer(RuleOptimizer):
     def _backend_update_step(self, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
         with torch.no_grad():
             # Keras takes a negative decay, and the engine does not.
-            grows = isinstance(self.weight_decay, (int, float)) and self.weight_decay < 0
+            grows = any(isinstance(decay, (int, float)) and decay < 0 for decay in self._decay_rates().values())
             if grows or in_stateless_scope() or self._runs_in_parts():
                 return super()._backend_update_step(grads, trainable_variables, learning_rate)
             if self._fused is None:
@@ -62,16 +62,18 @@ class BackendOptimizer(RuleOptimizer):
 
 
 class FusedStep:
-    """Keras assigns to a variable in place, so its tensor is looked up once. Undecayed weights form a second group."""
+    """Keras assigns to a variable in place, so its tensor is looked up once. Weights are grouped by rule and decay."""
 
     def __init__(self, optimizer: RuleOptimizer) -> None:
         variables, held = optimizer._trainable_variables, optimizer.held
-        decays = list(map(optimizer._use_weight_decay, variables))
-        order = sorted(range(len(variables)), key=lambda at: not decays[at])
+        kinds = [(optimizer._rule_for(variable), optimizer._use_weight_decay(variable)) for variable in variables]
+        self._kinds = list(dict.fromkeys(kinds))
+        groups = [[at for at, each in enumerate(kinds) if each == kind] for kind in self._kinds]
+        order = [at for group in groups for at in group]
         self._places = {id(variables[at]): place for place, at in enumerate(order)}
         self._params = [variables[at].value for at in order]
-        self._members = [self._params[: sum(decays)], self._params[sum(decays) :]]
-        self._names = [variables[at].path for at in order]
+        self._members = [[variables[at].value for at in group] for group in groups]
+        self._names = [[variables[at].path for at in group] for group in groups]
         self._tensors = [{key: variable.value for key, variable in held.arrays[at].items()} for at in order]
         self._scalars = {key: variable.value for key, variable in held.scalars.items()}
         self._iterations = optimizer._iterations.value
@@ -85,8 +87,7 @@ class FusedStep:
             for param, counter in zip(self._params, counters.unbind(), strict=True):
                 self._state[param][key] = counter
         self._widen_own_scalars(optimizer, device)
-        words = [word for name, spelling in spellings(optimizer.rule).items() if name != "lr" for word in spelling]
-        self._read_attributes = attrgetter("convention", *words)
+        self._read_attributes = attrgetter("convention", *optimizer._setting_words())
         self._regroup(optimizer)
 
     def _widen_own_scalars(self, optimizer: RuleOptimizer, device: torch.device | str) -> None:
@@ -100,26 +101,29 @@ class FusedStep:
                 self._own_counters.append(self._state[param][key])
 
     def _regroup(self, optimizer: RuleOptimizer) -> None:
-        settings = complete(optimizer.rule, {**optimizer._checked_for_step(), "lr": 0.0})
-        split = len(self._members[0])
+        settings = {
+            rule: complete(rule, {**optimizer._settings_for(rule), "lr": 0.0}) for rule in optimizer._decay_rates()
+        }
         self._groups = [
-            {**settings, "param_names": self._names[:split]},
-            {**settings, "param_names": self._names[split:], "weight_decay": 0},
+            {**settings[rule], RULE: rule.name, "param_names": names, **({} if decays else {"weight_decay": 0})}
+            for (rule, decays), names in zip(self._kinds, self._names, strict=True)
         ]
         self._attributes = self._read_attributes(optimizer)
+        # A second rule's settings are computed from the attributes, so they miss a variable's change in place.
+        self._has_derived_tensors = len(settings) > 1 and any(hasattr(each, "shape") for each in self._attributes)
         if "_engine" not in vars(self):
-            self._engine = Engine(optimizer.rule, torch_host(), settings)
+            self._engine = Engine(optimizer.rule, torch_host(), settings[optimizer.rule])
 
     def __call__(self, optimizer: RuleOptimizer, grads: Any, variables: Any, learning_rate: Any) -> None:
-        if any(map(is_not, self._read_attributes(optimizer), self._attributes)):
+        if self._has_derived_tensors or any(map(is_not, self._read_attributes(optimizer), self._attributes)):
             self._regroup(optimizer)
         ordered, places = [None] * len(self._params), self._places
         for variable, grad in zip(variables, grads, strict=True):
             ordered[places[id(variable)]] = grad
         rate = getattr(learning_rate, "_value", learning_rate)
-        self._groups[0]["lr"] = self._groups[1]["lr"] = (
-            rate if self._engine.host.devices.is_on_device(rate) else float(rate)
-        )
+        rate = rate if self._engine.host.devices.is_on_device(rate) else float(rate)
+        for group, (rule, _) in zip(self._groups, self._kinds, strict=True):
+            group["lr"] = optimizer._rate_for(rule, rate)
         window = optimizer.gradient_accumulation_steps
         self._counters[STEP.key].copy_(self._iterations // window if window else self._iterations)
         for key, scalar in self._scalars.items():

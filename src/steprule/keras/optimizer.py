@@ -1,6 +1,7 @@
 """A Keras optimizer that follows a rule. Keras itself scales, accumulates, clips and averages."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import keras
@@ -19,6 +20,13 @@ from steprule.storage.weights import REMAINDER
 _DECAY = Rule("Decay", lambda: 0.0)
 
 
+@dataclass
+class _Update:
+    """A step for each of the optimizer's rules. Sharing it between the variables saves tracing."""
+
+    steps: dict[Rule, SharedStep]
+
+
 class RuleOptimizer(StatefulOptimizer):
     library: ClassVar[ArrayLibrary]
     # Whether adding to a variable in place is quicker than replacing its value.
@@ -30,7 +38,18 @@ class RuleOptimizer(StatefulOptimizer):
             grads = list(map(_widened, grads))
         super().apply(grads, trainable_variables)
 
-    def _checked_for_step(self) -> dict[str, Any]:
+    def _decay_rates(self) -> dict[Rule, Any]:
+        """Each rule that this optimizer follows, with its weight decay. Only Muon has more than one."""
+        return {self.rule: self.weight_decay}
+
+    def _rule_for(self, variable: Any) -> Rule:
+        return self.rule
+
+    def _rate_for(self, rule: Rule, learning_rate: Any) -> Any:
+        return learning_rate
+
+    def _settings_for(self, rule: Rule) -> dict[str, Any]:
+        """Checked for a step."""
         settings = self.settings()
         refuse_rounded(self.rule, settings, KEEP_WIDE)
         if new := set(self.rule.variant(settings).switched_on) - set(self.held.slots):
@@ -54,11 +73,14 @@ class RuleOptimizer(StatefulOptimizer):
 
     def _apply_weight_decay(self, variables: Any) -> None:
         """Where the step runs as a whole, the decay is inside it."""
-        if self.weight_decay is None or not self.decoupled_weight_decay or not self._runs_in_parts():
+        if not self.decoupled_weight_decay or not self._runs_in_parts():
             return
-        settings = _DECAY.settings(
-            "keras", {"lr": value_of(self.learning_rate), "weight_decay": value_of(self.weight_decay)}
-        )
+        for rule, decay in self._decay_rates().items():
+            if decay is not None:
+                self._shrink([variable for variable in variables if self._rule_for(variable) is rule], decay)
+
+    def _shrink(self, variables: Sequence[Any], decay: Any) -> None:
+        settings = _DECAY.settings("keras", {"lr": value_of(self.learning_rate), "weight_decay": value_of(decay)})
         update = SharedStep(_DECAY, self.library, settings, 1, {}, self.held.scalar_dtype)
         decayed = list(filter(self._use_weight_decay, variables))
         self._for_each_variable(decayed, lambda variable: self._step_variable(update, variable, variable, decays=True))
@@ -69,8 +91,8 @@ class RuleOptimizer(StatefulOptimizer):
 
     def _backend_update_step(self, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
         update = self._update_at(learning_rate)
-        new_scalars = update.new_scalars()
-        # Keras hands its last argument to `update_step`, on each replica. Sharing one SharedStep saves tracing.
+        new_scalars = update.steps[self.rule].new_scalars()
+        # Keras hands its last argument to `update_step`, on each replica.
         self._past_stock._backend_update_step(
             grads, trainable_variables, learning_rate if self._runs_in_parts() else update
         )
@@ -79,16 +101,14 @@ class RuleOptimizer(StatefulOptimizer):
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         decays = self._use_weight_decay(variable)
-        if isinstance(learning_rate, SharedStep):
-            self._step_variable(learning_rate, gradient, variable, decays)
+        if isinstance(learning_rate, _Update):
+            update = learning_rate
         else:
             # Decoupled decay is then `_apply_weight_decay`'s job.
-            self._step_variable(
-                self._update_at(learning_rate), gradient, variable, decays and not self.decoupled_weight_decay
-            )
+            update, decays = self._update_at(learning_rate), decays and not self.decoupled_weight_decay
+        self._step_variable(update.steps[self._rule_for(variable)], gradient, variable, decays)
 
-    def _update_at(self, learning_rate: Any) -> SharedStep:
-        settings = {**self._checked_for_step(), "lr": value_of(learning_rate)}
+    def _update_at(self, learning_rate: Any) -> _Update:
         own_decay = getattr(self._apply_weight_decay, "__func__", None) is _OWN_WEIGHT_DECAY
         if not (own_decay or self.decoupled_weight_decay or self.weight_decay is None):
             raise TypeError(
@@ -96,9 +116,11 @@ class RuleOptimizer(StatefulOptimizer):
                 "would decay twice. Pass decoupled_weight_decay=True"
             )
         scalars = {key: variable.value for key, variable in self.held.scalars.items()}
-        return SharedStep(
-            self.rule, self.library, settings, value_of(self.iterations) + 1, scalars, self.held.scalar_dtype
-        )
+        t, steps = value_of(self.iterations) + 1, {}
+        for rule in self._decay_rates():
+            settings = {**self._settings_for(rule), "lr": self._rate_for(rule, value_of(learning_rate))}
+            steps[rule] = SharedStep(rule, self.library, settings, t, scalars, self.held.scalar_dtype)
+        return _Update(steps)
 
     def _step_variable(self, update: SharedStep, gradient: Any, variable: Any, decays: bool) -> None:
         targets = {**self.held.arrays[self._get_variable_index(variable)], WEIGHT: variable}

@@ -33,6 +33,7 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):
         for word in arguments.pop("variable_settings", ()):
             arguments[word] = keras.Variable(arguments[word], dtype="float32", trainable=False, name=word)
         convention = arguments.pop("convention", self.rule.convention_for("keras"))
+        further = self._take_further_settings(arguments, convention)
         given = take_settings(self.rule, convention, arguments)
         refuse_rounded(self.rule, given, KEEP_WIDE)
         given = {name: plain_setting(value) for name, value in given.items()}
@@ -40,7 +41,7 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):
             given["weight_decay"] = 0
         present = {name: snapshot(value) for name, value in given.items()}
         settings = resolve_arguments(self.rule, convention, present, ["lr"] if callable(given.get("lr")) else [])
-        attributes = in_keras_names(self.rule, settings | given)
+        attributes = in_keras_names(self.rule, settings | given) | further
         rate, decay = attributes.pop("learning_rate"), attributes.pop("weight_decay")
         self._past_stock.__init__(rate if callable(rate) else float(settings["lr"]), **arguments)
         if hasattr(rate, "assign"):
@@ -52,6 +53,14 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):
             if name in (*vars(self), *_OWN_ATTRIBUTES) or hasattr(keras.optimizers.Optimizer, name):
                 raise ValueError(f"{self.rule.name}'s setting {name!r} has a name that Keras's optimizers already use")
             setattr(self, name, value)
+
+    def _take_further_settings(self, arguments: dict[str, Any], convention: str) -> dict[str, Any]:
+        """Removes the arguments that are no settings of the rule, and gives the attributes that they become."""
+        return {}
+
+    def _setting_words(self) -> list[str]:
+        """The attributes that a step reads, but for the learning rate."""
+        return [word for name, spelling in spellings(self.rule).items() if name != "lr" for word in spelling]
 
     def settings(self) -> dict[str, Any]:
         """The present settings under torch's names, but for the learning rate."""
@@ -80,5 +89,5 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):
         return config
 
     def _variable_settings(self) -> dict[str, keras.Variable]:
-        attributes = in_keras_names(self.rule, self.settings())
+        attributes = {word: getattr(self, word) for word in self._setting_words()}
         return {word: value for word, value in attributes.items() if isinstance(value, keras.Variable)}

@@ -10,7 +10,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from steprule.graph.shapes import ELEMENT, TENSOR, shape_of
 from steprule.keras.names import dtype_of, snapshot, state_order, stepped, stock_attributes
 from steprule.keras.settings import ConfiguredOptimizer
-from steprule.rules import Slot
+from steprule.rules import Slot, Variant
 from steprule.storage.bits import HALVES, precision_for
 from steprule.storage.weights import REMAINDER
 
@@ -54,7 +54,7 @@ class StatefulOptimizer(ConfiguredOptimizer):
         settings, dtypes = {**self.settings(), "lr": self.learning_rate}, list(map(dtype_of, variables))
         variant = self.rule.variant(settings)
         held = Held(variant.switched_on, "float64" if "float64" in dtypes else "float32", [{} for _ in variables])
-        for slot, at in state_order(variant, variables):
+        for slot, at in self._state_order(variant, variables):
             first = snapshot(slot.first_value(settings))
             initializer = keras.initializers.Constant(first) if first else "zeros"
             if at is None:
@@ -66,6 +66,9 @@ class StatefulOptimizer(ConfiguredOptimizer):
                 held.arrays[at][REMAINDER] = self._add_variable_like(variables[at], REMAINDER, "zeros", "int16")
         self.held = held
         self._show_state_as_stock()
+
+    def _state_order(self, variant: Variant, variables: Sequence[Any]) -> list[tuple[Slot, int | None]]:
+        return state_order(variant, variables)
 
     def _show_state_as_stock(self) -> None:
         """A subclass's own `update_step` looks for the state under these names."""

@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from steprule.constructors import Convention
-from steprule.optax.transformation import RuleTransformation, transformation
+from steprule.optax.transformation import PartitionedTransformation, RuleTransformation, transformation
 from steprule.rules import RULES, Rule
 
 Number = jax.typing.ArrayLike | None
@@ -160,8 +162,8 @@ def muon(
     beta: Number = None, eps: Number = None, weight_decay: Rate = None, weight_decay_mask: Any = None,
     mu_dtype: DType = None, *, nesterov: bool = True, adam_b1: Number = None, adam_b2: Number = None,
     adam_eps_root: Number = None, adam_weight_decay: Rate = 0.0, adam_learning_rate: Rate = None,
-    consistent_rms: Number = None, convention: Convention = "optax",
-) -> optax.GradientTransformationExtraArgs:  # fmt: skip
+    muon_weight_dimension_numbers: Any = None, consistent_rms: Number = None, convention: Convention = "optax",
+) -> RuleTransformation:  # fmt: skip
     """Momentum with its singular values brought near to 1 for each matrix, and AdamW for the other leaves."""
     given = {"lr": learning_rate, "ns_coefficients": ns_coeffs, "ns_steps": ns_steps, "momentum": beta, "eps": eps}
     given |= {"weight_decay": weight_decay, "nesterov": nesterov}
@@ -173,11 +175,32 @@ def muon(
     looks_ahead = nesterov and convention == "optax"
     arguments = (rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay)
     rest = adamw(*arguments, nesterov=looks_ahead, convention=convention)
+    labels = partial(_muon_labels, muon_weight_dimension_numbers)
+    both = PartitionedTransformation(*optax.partition({"muon": matrices, "adam": rest}, labels))
+    both.main = matrices
+    return both
 
-    def labels(params: Any) -> Any:
-        return jax.tree.map(lambda leaf: "muon" if leaf.ndim == 2 else "adam", params)
 
-    return optax.partition({"muon": matrices, "adam": rest}, labels)
+def _muon_labels(dimension_numbers: Any, params: Any) -> Any:
+    if dimension_numbers is None:
+        return jax.tree.map(lambda leaf: "muon" if jnp.ndim(leaf) == 2 else "adam", params)
+
+    def label(axes: Any, leaf: Any) -> str:
+        if axes is None:
+            return "adam"
+        if jnp.ndim(leaf) != 2 or tuple(axes) not in ((0, 1), (-2, -1)):
+            raise ValueError(
+                "muon_weight_dimension_numbers may give a leaf None, or a matrix MuonDimensionNumbers(0, 1). "
+                f"It gives {axes} to a leaf of shape {jnp.shape(leaf)}"
+            )
+        return "muon"
+
+    return jax.tree.map(
+        lambda axes, branch: jax.tree.map(partial(label, axes), branch),
+        dimension_numbers(params) if callable(dimension_numbers) else dimension_numbers,
+        params,
+        is_leaf=lambda axes: axes is None or isinstance(axes, optax.contrib.MuonDimensionNumbers),
+    )
 
 
 def radam(

@@ -53,6 +53,16 @@ class RuleTransformation(optax.GradientTransformationExtraArgs):
         return self.init.__self__
 
 
+class PartitionedTransformation(RuleTransformation):
+    """`optax.partition` over several rules. `stepper` is that of the `main` one."""
+
+    main: RuleTransformation
+
+    @property
+    def stepper(self) -> "Stepper":
+        return self.main.stepper
+
+
 def transformation(
     rule: Rule,
     convention: str,

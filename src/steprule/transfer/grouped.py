@@ -13,7 +13,7 @@ from steprule.engine.several_rules import rule_of
 from steprule.program import STEP
 from steprule.rules import RULES, Rule
 from steprule.transfer.matching import Convert, Match, matched
-from steprule.transfer.run import Parameter, Run, portable, warn_of_subclass
+from steprule.transfer.run import SEVERAL_RULES, Parameter, Run, portable, warn_of_subclass
 
 
 def from_torch(optimizer: Any, *, updates: int | None = None) -> Run:
@@ -31,7 +31,8 @@ def from_torch(optimizer: Any, *, updates: int | None = None) -> Run:
     # Each of torch's schedulers leaves this key, but for ReduceLROnPlateau.
     is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
     parameters = _read(rule, optimizer, saved, _tensor_to_numpy, updates)
-    return Run(rule, parameters, ("lr",) if is_scheduled else (), rule.keeps_step or updates is not None)
+    counted = updates is not None or all(_keeps_step(rule, each.settings) for each in parameters)
+    return Run(rule, parameters, ("lr",) if is_scheduled else (), counted)
 
 
 def from_numpy(optimizer: Any) -> Run:
@@ -86,6 +87,10 @@ def to_numpy(
     return optimizer
 
 
+def _keeps_step(rule: Rule, settings: Mapping[str, Any]) -> bool:
+    return rule.variant(rule.settings(settings["convention"], settings)).keeps_step
+
+
 def _stock_rule(optimizer: Any) -> Rule:
     import torch
 
@@ -105,7 +110,7 @@ def _read(
     rule: Rule, optimizer: Any, saved: Mapping[str, Any], copy: Callable[[Any], np.ndarray], updates: int | None
 ) -> list[Parameter]:
     if any(rule_of(group, rule) is not rule for group in optimizer.param_groups):
-        raise ValueError("a run has one rule, and this optimizer has several rules: use its state_dict() instead")
+        raise ValueError(f"{SEVERAL_RULES}: use its state_dict() instead")
     parameters: list[Parameter] = []
     # torch's SGD tells only whether it has stepped.
     updates = int(any(saved["state"].values())) if updates is None else updates
@@ -117,7 +122,7 @@ def _read(
         for index, (param, position) in enumerate(zip(live["params"], group["params"], strict=True)):
             state = saved["state"].get(position, {})
             arrays = {key: copy(state[key]) for key in keys if state.get(key) is not None}
-            step = int(state.get(STEP.key, 0) if rule.keeps_step else updates)
+            step = int(state.get(STEP.key, 0) if _keeps_step(rule, settings) else updates)
             name = names[index] if names else str(len(parameters))
             parameters.append(Parameter(name, tuple(param.shape), settings, step, arrays))
     return parameters
@@ -147,7 +152,7 @@ def _build(
     state = {
         position: {STEP.key: parameter.step, **{key: wrap(array) for key, array in parameter.state.items()}}
         for position, parameter in enumerate(parameters[at] for group in groups for at in group)
-        if parameter.state or (parameter.step and run.rule.keeps_step)
+        if parameter.state or (parameter.step and _keeps_step(run.rule, parameter.settings))
     }
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
     return optimizer

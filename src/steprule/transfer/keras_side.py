@@ -10,7 +10,7 @@ import steprule
 from steprule.graph.shapes import shape_of
 from steprule.rules import RULES, Rule
 from steprule.transfer.matching import Convert, Match, matched, shared
-from steprule.transfer.run import Parameter, Run, portable, warn_of_subclass
+from steprule.transfer.run import SEVERAL_RULES, Parameter, Run, portable, warn_of_subclass
 
 
 def from_keras(optimizer: Any) -> Run:
@@ -25,6 +25,8 @@ def from_keras(optimizer: Any) -> Run:
     step, pending = divmod(int(optimizer._iterations.numpy()), optimizer.gradient_accumulation_steps or 1)
     if pending:
         raise ValueError(f"the optimizer is {pending} batches into a window of accumulated gradients: finish it first")
+    if rule is RULES["muon"] and any(each is not None for each in optimizer.adam_velocities):
+        raise ValueError(f"{SEVERAL_RULES}, since AdamW steps some variables: use Keras's own files instead")
     warn_of_subclass(optimizer, rule)
     for name in ("clipnorm", "use_ema", "loss_scale_factor"):
         if getattr(optimizer, name):
@@ -59,6 +61,8 @@ def to_keras(
     window = given.pop("accumulate", 1)
     given.setdefault("global_clipnorm", given.pop("max_grad_norm", None))
     given.setdefault("gradient_accumulation_steps", window if window > 1 else None)
+    if run.rule is RULES["muon"]:
+        given["exclude_embeddings"] = False
     optimizer = steprule.keras.from_rule(run.rule)(**given)
     optimizer.exclude_from_weight_decay([variable for variable, on in zip(variables, decays, strict=True) if not on])
     optimizer.build(variables)
@@ -112,6 +116,8 @@ def _settings(rule: Rule, optimizer: Any) -> dict[str, Any]:
     words = [word for spelling in names.spellings(rule).values() for word in spelling]
     attributes = {word: names.snapshot(getattr(optimizer, word)) for word in words if hasattr(optimizer, word)}
     settings = names.take_settings(rule, convention, attributes)
+    if rule is RULES["muon"] and optimizer.rms_rate is None:
+        settings |= steprule.keras.muon.UNSCALED
     settings |= {
         "convention": convention,
         "weight_decay": settings["weight_decay"] or 0,

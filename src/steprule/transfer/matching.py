@@ -31,7 +31,7 @@ def matched(
     for (name, array), source in zip(named, sources, strict=True):
         with naming(f"parameter {name!r} ({source.name!r} in the run)"):
             fitted = _fitted(run, source, name, tuple(np.shape(array)), convert)
-        parameters.append(replace(fitted, settings={**source.settings, **settings}))
+        parameters.append(replace(fitted, settings={**fitted.settings, **settings}))
     return parameters
 
 
@@ -94,11 +94,28 @@ def _fitted(run: Run, source: Parameter, name: str, shape: tuple[int, ...], conv
     state = dict(source.state)
     if run.rule is RULES["adafactor"] and "row_var" in state:
         return replace(source, name=name, shape=shape, state=_converted_factors(source, shape, converted))
+    if run.rule is RULES["muon"]:
+        source = replace(source, settings=_muon_settings(source, shape, converted))
     for slot in run.rule.state.values():
         if slot.key in state and slot.varies is not TENSOR:
             state[slot.key] = converted(state[slot.key])
             check(state[slot.key], shape_of(slot.varies, shape))
     return replace(source, name=name, shape=shape, state=state)
+
+
+def _muon_settings(
+    source: Parameter, shape: tuple[int, ...], converted: Callable[[np.ndarray], np.ndarray]
+) -> dict[str, Any]:
+    """Muon's rate may depend on which axis has the outputs, and a transpose swaps the two."""
+    settings = RULES["muon"].settings(source.settings["convention"], source.settings)
+    rows = converted(np.broadcast_to(np.arange(source.shape[0])[:, None], source.shape))
+    if shape == source.shape and (rows == rows[:, :1]).all():
+        return source.settings
+    if shape != source.shape[::-1] or (rows != rows[:1]).any():
+        raise ValueError("Muon works on a matrix's rows and columns, which `convert` may swap but not mix")
+    if settings["adjust_lr_fn"] not in (None, "original"):
+        return source.settings
+    return {**source.settings, "outputs_first": not settings["outputs_first"]}
 
 
 def _converted_factors(

@@ -10,12 +10,13 @@ from steprule.engine.options import OPTIONS
 from steprule.graph.shapes import TENSOR
 from steprule.rules import RULES, Rule, Slot
 from steprule.transfer.matching import Convert, Match, matched, shared
-from steprule.transfer.run import Parameter, Run, portable
+from steprule.transfer.run import SEVERAL_RULES, Parameter, Run, portable
 
 # What stock optax calls each slot: by its key, or else by its kind.
 _FIELDS_BY_KEY = {"momentum_buffer": "trace", "sum": "sum_of_squares", "max_exp_avg_sq": "nu_max"}
 _FIELDS_IN_RULE = {
     RULES["adadelta"]: {"square_avg": "e_g", "acc_delta": "e_x"},
+    RULES["muon"]: {"momentum_buffer": "mu"},
     # Only the sign of `prev` counts.
     RULES["rprop"]: {"prev": "prev_updates", "step_size": "step_sizes"},
     RULES["schedulefreeadamw"]: {"z": "z", "weight_sum": "weight_sum", "lr_max": "max_lr"},
@@ -38,6 +39,8 @@ def from_optax(transformation: Any, state: Any, params: Any, *, updates: int | N
         raise TypeError("pass the steprule.optax transformation with the run's arguments, outside any chain or wrapper")
     stepper, (named, tree) = transformation.stepper, _named(params)
     rule = stepper.rule
+    if rule is RULES["muon"]:
+        state = _without_idle_adamw(state)
     own = _own_state(rule, stepper.settings, state)
     count = updates if own.count is None else int(own.count)
     # Without a schedule, some optimizers keep no count. Their next update is like any after the first.
@@ -103,6 +106,27 @@ def _parts(state: Any, fields: Sequence[str] | set[str]) -> list[Any]:
         return not set(getattr(node, "_fields", ())).isdisjoint(fields)
 
     return list(filter(has_field, jax.tree.leaves(state, is_leaf=has_field)))
+
+
+def _without_idle_adamw(state: Any) -> Any:
+    """`muon` keeps a state for AdamW even if that has no leaf to step."""
+    import jax
+
+    def only_muon(node: Any) -> Any:
+        if not is_partition(node):
+            return node
+        moments = [
+            part.slots if "slots" in part._fields else part.nu
+            for part in _parts(node.inner_states["adam"], ["slots", "nu"])
+        ]
+        if jax.tree.leaves(moments):
+            raise ValueError(f"{SEVERAL_RULES}, since AdamW steps some leaves: save optax's state instead")
+        return node.inner_states["muon"]
+
+    def is_partition(node: Any) -> bool:
+        return set(getattr(node, "inner_states", ())) == {"muon", "adam"}
+
+    return jax.tree.map(only_muon, state, is_leaf=is_partition)
 
 
 def _stock_field(rule: Rule, slot: Slot) -> str:

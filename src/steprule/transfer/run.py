@@ -11,12 +11,14 @@ import numpy as np
 from steprule.engine.options import OPTIONS
 from steprule.numpy import archive
 from steprule.rules import RULES, Rule
+from steprule.rules.settings import plain_setting
 
 FORMAT_VERSION = 2
 # Version 1 does not say whether a rule is built in. A file of any other name is from a user's own rule.
 _BUILT_IN_AT_VERSION_1 = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax")
 # The engine's options that change the trajectory. How state is stored is the new optimizer's choice.
 TRAVELLING_OPTIONS = ("max_grad_norm", "accumulate", "lazy")
+SEVERAL_RULES = "a run has one rule, and this optimizer has several rules"
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def portable(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's settings as Python's own values, without those that say nothing."""
     convention = group.get("convention", "torch")
     usual, settings = rule.settings(convention, {}), rule.settings(convention, group)
-    plain: dict[str, Any] = {name: settings[name] for name in rule.switches}
+    plain: dict[str, Any] = {name: plain_setting(settings[name]) for name in rule.switches}
     for name, length in rule.numbers.items():
         value = settings[name]
         plain[name] = tuple(map(_number, value)) if length else _number(value)

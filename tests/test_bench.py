@@ -33,6 +33,13 @@ def test_the_table_covers_a_training_loop(capsys):
     assert "Adam: training an MLP" in output and "geometric mean" in output
 
 
+def test_muon_steps_the_matrices_of_each_set_that_has_any(capsys):
+    assert main([*QUICK, "--optimizers", "muon", "--shapes", "policy,tiny", "--suite", "torch", "--json"]) == 0
+    cells = json.loads(capsys.readouterr().out)["cells"]
+    assert [(cell["shapes"], cell["bytes_moved"]) for cell in cells] == [("policy", 20 * 10816)]
+    assert cells[0]["seconds"].keys() == {OURS, "loop", LIMIT}
+
+
 def test_compact_state_holds_about_seven_bytes(monkeypatch):
     monkeypatch.setitem(storage_suite.SHAPES, "square", [(128, 128)])
     cell = next(cell for cell in storage_suite.cells([], ["square"], 0) if "weights, int8" in cell.work)

@@ -11,9 +11,14 @@ from functools import partial
 from typing import Any
 
 from steprule.bench.contenders import Builder, builders, parameters, torch
-from steprule.bench.contenders import has_peer as has_peer
+from steprule.bench.contenders import has_peer as has_any_peer
 from steprule.bench.shapes import SHAPES, Shapes
 from steprule.bench.timing import OURS, Call, Cell, race
+
+
+def has_peer(name: str) -> bool:
+    """Most corners have tensors that are not matrices, which Muon refuses."""
+    return name != "Muon" and has_any_peer(name)
 
 
 def _same(params: list[Any]) -> Any:

@@ -37,6 +37,6 @@ def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float, devi
             steps, before = {}, {}
             for mode, make in builders(name, lr=1e-5).items():
                 model = make_model().to(device)
-                optimizer = make(model.parameters())
+                optimizer = make([param for param in model.parameters() if name != "Muon" or param.ndim == 2])
                 steps[mode], before[mode] = optimizer.step, partial(_backward, model, optimizer, batch)
             yield Cell(name, title, race(steps, seconds, before, clock_for(device)))

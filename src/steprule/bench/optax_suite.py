@@ -15,14 +15,16 @@ with needs_extra("jax"):
 
 import steprule.optax
 
+_IN_CONTRIB = {"ScheduleFreeAdamW": "schedule_free_adamw", "Muon": "muon"}
+
 
 def has_peer(name: str) -> bool:
     return _constructor(optax, name) is not None
 
 
 def _constructor(module: Any, name: str) -> Any:
-    if name == "ScheduleFreeAdamW":
-        return (optax.contrib if module is optax else module).schedule_free_adamw
+    if name in _IN_CONTRIB:
+        return getattr(optax.contrib if module is optax else module, _IN_CONTRIB[name])
     return getattr(module, name.lower(), None)
 
 

@@ -1,5 +1,6 @@
 """The parameter shapes of some models, small to large."""
 
+import math
 from itertools import pairwise
 
 Shapes = list[tuple[int, ...]]
@@ -38,6 +39,13 @@ def transformer(words: int, positions: int, width: int, layers: int) -> Shapes:
     norm: Shapes = [(width,), (width,)]
     layer = norm + mlp(width, 3 * width) + mlp(width, width) + norm + mlp(width, 4 * width, width)
     return [(words, width), (positions, width), *(layer * layers), *norm]
+
+
+def stepped_by(optimizer: str, shapes: Shapes) -> Shapes:
+    """Muon takes only matrices. It gets a convolution's filters as rows, and no vector."""
+    if optimizer != "Muon":
+        return shapes
+    return [(shape[0], math.prod(shape[1:])) for shape in shapes if len(shape) >= 2]
 
 
 SHAPES: dict[str, Shapes] = {

@@ -6,7 +6,7 @@ from typing import Any
 from steprule.bench.contenders import arrays_of, builders, bytes_moved, clock_for, parameters, torch
 from steprule.bench.contenders import has_peer as has_peer
 from steprule.bench.limit import touching
-from steprule.bench.shapes import SHAPES
+from steprule.bench.shapes import SHAPES, stepped_by
 from steprule.bench.timing import COMPILED, LIMIT, OURS, Call, Cell, race
 
 
@@ -15,14 +15,16 @@ def cells(
 ) -> Iterator[Cell]:
     for shape_set in shapes:
         for name in optimizers:
-            makers = builders(name)
-            built = {mode: make(parameters(SHAPES[shape_set], device)) for mode, make in makers.items()}
+            makers, stepped = builders(name), stepped_by(name, SHAPES[shape_set])
+            if not stepped:
+                continue
+            built = {mode: make(parameters(stepped, device)) for mode, make in makers.items()}
             steps: dict[str, Call] = {mode: optimizer.step for mode, optimizer in built.items()}
             built[OURS].step()
             steps[LIMIT] = _touching(built[OURS]) if device == "cpu" else _copying(built[OURS], device)
             if compiled:
                 torch.compiler.reset()
-                steps[COMPILED] = torch.compile(makers["loop"](parameters(SHAPES[shape_set], device)).step)
+                steps[COMPILED] = torch.compile(makers["loop"](parameters(stepped, device)).step)
             yield Cell(name, shape_set, race(steps, seconds, clock=clock_for(device)), bytes_moved(built[OURS]))
 
 

@@ -1,5 +1,7 @@
 """Each convention's recurrence in plain float64, written apart from the library so that it cannot share its bugs."""
 
+import math
+
 import numpy as np
 
 ALL = ("torch", "keras", "optax", "keras_legacy", "tf1", "textbook")
@@ -22,6 +24,7 @@ EXISTS = {
     "Lion": ("torch", "keras", "optax"),
     "Ftrl": ("torch", "keras"),
     "ScheduleFreeAdamW": ("torch", "keras", "optax"),
+    "Muon": ("torch", "keras", "optax"),
 }
 
 
@@ -57,8 +60,10 @@ class Recurrence:
             self.t += 1
             return self.lamb(g, lr, get("eps", 1e-7 if self.convention == "keras" else 1e-6))
         usual_decay = {"torch": 1e-2, "optax": 1e-4}.get(self.convention, 4e-3) if self.name == "AdamW" else 0
+        if self.name == "Muon":
+            usual_decay = {"torch": 0.1, "keras": 4e-3, "optax": 0}[self.convention]
         decay = get("weight_decay", 1e-3 if (self.name, self.convention) == ("Lion", "optax") else usual_decay)
-        decoupled = self.name in ("AdamW", "Lion") or self.convention in ("keras", "optax", "textbook")
+        decoupled = self.name in ("AdamW", "Lion", "Muon") or self.convention in ("keras", "optax", "textbook")
         if get("decoupled_weight_decay", decoupled and (self.name, self.convention) != ("Adadelta", "optax")):
             self.p = self.p * (1 - lr * decay)
         else:
@@ -210,6 +215,21 @@ class Recurrence:
         blend, self.m = beta1 * self.m + (1 - beta1) * g, beta2 * self.m + (1 - beta2) * g
         return lr * np.sign(blend)
 
+    def muon(self, g, lr, eps):
+        get, (rows, columns) = self.settings.get, g.shape
+        mu, nesterov = get("momentum", 0.95), get("nesterov", True)
+        share = 1 if self.convention == "keras" else 1 - mu
+        self.b = mu * self.b + share * g
+        b = self.b
+        if self.convention == "optax":
+            b, g = b / (1 - mu ** (self.t + nesterov)), g / (1 - mu**self.t)
+        u = mu * b + share * g if nesterov else b
+        size = max(np.linalg.norm(u), get("eps", 1e-7)) if self.convention == "torch" else np.linalg.norm(u) + eps
+        gain = max(1, rows / columns if self.convention == "torch" else columns / rows) ** 0.5
+        if self.convention == "keras" or get("adjust_lr_fn") == "match_rms_adamw":
+            gain = 0.2 * max(rows, columns) ** 0.5
+        return lr * gain * orthogonalized(u / size, get("ns_steps", 5))
+
     def adafactor(self, g, lr, decay):
         get, in_keras = self.settings.get, self.convention == "keras"
         (eps1, eps2), new = get("eps"), self.t ** get("beta2_decay", -0.8)
@@ -251,6 +271,25 @@ class Recurrence:
         self.b += weight
         self.x = self.x + weight / self.b * (self.z - self.x)
         return beta1 * self.x + (1 - beta1) * self.z
+
+
+def orthogonalized(x, steps=5):
+    is_tall = x.shape[0] > x.shape[1]
+    x = x.T if is_tall else x
+    for _ in range(steps):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return x.T if is_tall else x
+
+
+def shape_for(name, size):
+    """Muon takes only matrices."""
+    return (math.gcd(size, 4), size // math.gcd(size, 4)) if name == "Muon" else (size,)
+
+
+def exactly(name):
+    """Settings under which float32 arithmetic stays float32 on any hardware."""
+    return {"allows_bfloat16": False} if name == "Muon" else {}
 
 
 def rough_gradients(steps, size, seed=0):

@@ -1,19 +1,21 @@
 """What the tests of the torch front end share."""
 
 import copy
+import math
 import subprocess
 import sys
 import textwrap
 
 import numpy as np
 import torch
+from recurrences import shape_for
 
 ELEMENTWISE = (
     "SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax", "RAdam", "Adadelta", "ASGD", "Rprop",
     "Lion", "Ftrl", "ScheduleFreeAdamW",
 )  # fmt: skip
 # All but SparseAdam, which takes no dense gradient in torch.
-NAMES = (*ELEMENTWISE, "Lamb", "Adafactor")
+NAMES = (*ELEMENTWISE, "Lamb", "Adafactor", "Muon")
 
 # Every optimizer with every option that changes its kernel.
 VARIANTS = [
@@ -44,6 +46,11 @@ VARIANTS = [
     ("Adafactor", {}),
     ("Adafactor", {"beta2_decay": -0.5, "eps": (2.0, 1.0), "d": 1.1, "weight_decay": 0.1, "maximize": True}),
 ]
+# torch's Muon iterates in bfloat16 even for float64 weights, so only its state can be compared exactly.
+MUONS = [
+    ("Muon", {}),
+    ("Muon", {"momentum": 0.8, "nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 0}),
+]
 
 
 def label(value):
@@ -53,6 +60,13 @@ def label(value):
 def stateful(name):
     """Settings under which this optimizer has state."""
     return {"momentum": 0.9} if name == "SGD" else {}
+
+
+def suited(name, array):
+    """Muon takes only matrices, so it gets any other array's elements as one."""
+    if name != "Muon" or array.ndim == 2:
+        return array
+    return array.reshape(shape_for(name, math.prod(array.shape)))
 
 
 def randn(*shape, seed=0, dtype=torch.float32):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from recurrences import EXISTS, Recurrence, rough_gradients, with_eps
+from recurrences import EXISTS, Recurrence, orthogonalized, rough_gradients, shape_for, with_eps
 
 from steprule import RULES, recurrence
 from steprule.cli import main
@@ -22,7 +22,8 @@ RUNNABLE = [name for name in EXISTS if name not in ("Rprop", "Adafactor")]
 def test_the_printed_recurrence_computes_the_real_one(name, convention):
     options = {"SGD": {"momentum": 0.9, "nesterov": True}, "RMSprop": {"momentum": 0.9, "centered": True}}.get(name, {})
     given = {"lr": 0.01, "weight_decay": 0.1, **options, **with_eps(name)}
-    rule, reference = RULES[name.lower()], Recurrence(name, np.ones(8), convention, **given)
+    start = np.ones(shape_for(name, 8))
+    rule, reference = RULES[name.lower()], Recurrence(name, start, convention, **given)
     settings = rule.settings(convention, given)
     values = {
         **settings,
@@ -33,10 +34,11 @@ def test_the_printed_recurrence_computes_the_real_one(name, convention):
         "maximum": np.maximum,
     }
     values |= {"where": np.where, "norm": np.linalg.norm, "minimum": np.minimum}
-    values |= {"p": np.ones(8), **{key: slot.first_value(settings) for key, slot in rule.state.items()}}
-    values |= {key: np.ones(8) for key, slot in rule.state.items() if slot.kind == "copy"}
+    values |= {"p": start, **{key: slot.first_value(settings) for key, slot in rule.state.items()}}
+    values |= {key: start for key, slot in rule.state.items() if slot.kind == "copy"}
+    values |= {"newton_schulz": orthogonalized, "rows": start.shape[0], "columns": start.shape[-1]}
     code = recurrence(rule, convention, **given).replace("'", "_new")
-    for t, g in enumerate(rough_gradients(10, 8), 1):
+    for t, g in enumerate(rough_gradients(10, 8).reshape(-1, *start.shape), 1):
         exec(code, values := {**values, "t": t, "g": g})
         values |= {key.removesuffix("_new"): value for key, value in values.items() if key.endswith("_new")}
         np.testing.assert_allclose(values["p"], reference.step(g), rtol=1e-10, atol=1e-15)

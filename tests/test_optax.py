@@ -10,7 +10,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from omegaconf import OmegaConf
-from recurrences import EXISTS, Recurrence, falling_rate, rough_gradients, with_eps
+from recurrences import EXISTS, Recurrence, falling_rate, rough_gradients, shape_for, with_eps
 
 import steprule.optax as ours
 from steprule import RULES, Rule, Slot
@@ -116,12 +116,13 @@ def test_takes_optaxs_arguments_in_its_order(name):
 def test_each_convention_matches_its_recurrence(x64, name, convention):
     settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.9, "eps": 1e-4}}.get(name, with_eps(name))
     settings = {**settings, "weight_decay": 0.1}
-    reference = Recurrence(name, START, convention, **settings)
-    for step, grad in enumerate(GRADS):
+    start, grads = START.reshape(shape_for(name, 24)), GRADS.reshape(-1, *shape_for(name, 24))
+    reference = Recurrence(name, start, convention, **settings)
+    for step, grad in enumerate(grads):
         reference.step(grad, falling_rate(step))
     make = ours.from_rule(RULES[name.lower()])
     transformation = make(lambda count: falling_rate(count.astype(float)), convention=convention, **settings)
-    assert_allclose(train(transformation, START, GRADS), reference.p, atol=1e-11)
+    assert_allclose(train(transformation, start, grads), reference.p, atol=1e-11)
 
 
 def test_a_convention_supplies_what_was_left_out_even_through_inject_hyperparams(x64):

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
-from muon_recurrence import Muon
+from recurrences import Recurrence
 from reducing import CASES, expected_run, numbers
 from spreading import (
     COMPACT,
@@ -454,7 +454,7 @@ def test_ranks_share_muons_matrices_out(mesh, monkeypatch):
     params = [
         distribute_tensor(torch.tensor(x), mesh, [Shard(axis)]) for x, (_, axis) in zip(starts, placed, strict=True)
     ]
-    references, seen, original = list(map(Muon, starts)), [], NewtonSchulz.__call__
+    references, seen, original = [Recurrence("Muon", x, lr=0.01) for x in starts], [], NewtonSchulz.__call__
     monkeypatch.setattr(NewtonSchulz, "__call__", lambda *args: seen.append(len(args[2][0])) or original(*args))
     for at, (param, reference) in enumerate(zip(params, references, strict=True)):
         grad = numbers(tuple(param.shape), 10 + at)

@@ -10,9 +10,9 @@ from support import ELEMENTWISE, NAMES, assert_identical, label, parameters, ran
 import steprule.torch as optim
 
 
-def network():
+def network(bias=True):
     torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)).double()
+    return torch.nn.Sequential(torch.nn.Linear(4, 8, bias), torch.nn.Tanh(), torch.nn.Linear(8, 2, bias)).double()
 
 
 def backward(model, batch):
@@ -45,7 +45,7 @@ def test_a_skipped_first_step_leaves_no_state():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_accumulation_equals_one_large_batch_and_a_last_short_one(name):
-    model, twin, data = network(), network(), randn(8, 5, 4, dtype=torch.float64)
+    model, twin, data = network(name != "Muon"), network(name != "Muon"), randn(8, 5, 4, dtype=torch.float64)
     settings = {"weight_decay": 0.1, "max_grad_norm": 0.1, **stateful(name)}
     ours, whole = (
         getattr(optim, name)(model.parameters(), accumulate=3, **settings),
@@ -144,14 +144,17 @@ def test_lazy_with_no_rows_a_dense_gradient_and_a_row_that_does_not_exist():
     assert_identical(weight, -1 - torch.eye(4, 2))
 
 
+@pytest.mark.parametrize("name", ["NAdam", "Muon"])
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
-def test_step_in_backward_equals_the_ordinary_loop_and_frees_gradients(state_dtype):
+def test_step_in_backward_equals_the_ordinary_loop_and_frees_gradients(state_dtype, name):
     results = []
     for in_backward in (True, False):
         model = network()
         model[0].bias.requires_grad_(False)
         groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.1}]
-        optimizer = optim.NAdam(groups, step_in_backward=in_backward, state_dtype=state_dtype)
+        if name == "Muon":
+            groups = optim.muon_groups(model, lr=0.1)
+        optimizer = getattr(optim, name)(groups, step_in_backward=in_backward, state_dtype=state_dtype)
         scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         for step in range(4):
             model[0].bias.requires_grad_(step > 1)

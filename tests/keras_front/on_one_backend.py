@@ -10,7 +10,7 @@ from keras_front.models import BACKEND, fit, model_with, only_on
 from numpy.testing import assert_allclose, assert_array_equal
 from own_rules import LION
 from random_rules import EDGE_GRADS, EDGE_WEIGHTS, random_rule
-from recurrences import EXISTS, Recurrence, rough_gradients, with_eps
+from recurrences import EXISTS, Recurrence, exactly, rough_gradients, shape_for, with_eps
 from reducing import CASES, expected_run
 
 import steprule.keras as ours
@@ -141,11 +141,13 @@ PAIRS = [(name, convention) for name in EXISTS for convention in EXISTS[name] if
 def test_each_convention_matches_its_recurrence(name, convention):
     settings = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5, "eps": 1e-4}}.get(name, with_eps(name))
     settings = {**settings, "lr": 2**-7, "weight_decay": 0.1}
-    reference = Recurrence(name, START, convention, **settings)
-    for grad in GRADS:
+    settings |= exactly(name)
+    start, grads = START.reshape(shape_for(name, 24)), GRADS.reshape(-1, *shape_for(name, 24))
+    reference = Recurrence(name, start, convention, **settings)
+    for grad in grads:
         reference.step(grad)
     optimizer = ours.from_rule(RULES[name.lower()])(convention=convention, **settings)
-    assert_allclose(train(optimizer), reference.p, atol=2e-5)
+    assert_allclose(train(optimizer, grads, start), reference.p, atol=2e-5)
 
 
 def test_a_convention_supplies_what_was_left_out():

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from recurrences import Recurrence, falling_rate, with_eps
+from recurrences import Recurrence, exactly, falling_rate, with_eps
 from support import (
+    MUONS,
     NAMES,
     VARIANTS,
     as_float64,
@@ -15,6 +16,7 @@ from support import (
     run,
     snapshot,
     stateful,
+    suited,
     true_weight,
 )
 
@@ -37,7 +39,7 @@ LAMBS = [
 
 
 def compare(name, settings, weights, steps, state_dtype=None):
-    settings = {**with_eps(name), **settings}
+    settings = {**with_eps(name), **exactly(name), **settings}
     starts = [as_float64(weight) for weight in weights]
     references = [Recurrence(name, start, **settings) for start in starts]
     optimizer = getattr(optim, name)(weights, lr=0.01, state_dtype=state_dtype, **settings)
@@ -49,9 +51,11 @@ def compare(name, settings, weights, steps, state_dtype=None):
     return max(drift(true_weight(optimizer, weight), reference.p, start) for weight, reference, start in results)
 
 
-@pytest.mark.parametrize(("name", "settings"), [*VARIANTS, ("NAdamax", {"max_grad_value": 0.5}), *LAMBS], ids=label)
+@pytest.mark.parametrize(
+    ("name", "settings"), [*VARIANTS, ("NAdamax", {"max_grad_value": 0.5}), *LAMBS, *MUONS], ids=label
+)
 def test_every_rule_in_float64(backend, name, settings):
-    assert compare(name, settings, [randn(2100, dtype=torch.float64).to(backend)], 4) < 1e-12
+    assert compare(name, settings, [suited(name, randn(2100, dtype=torch.float64)).to(backend)], 4) < 1e-12
 
 
 @pytest.mark.parametrize("convention", ["keras", "optax", "keras_legacy", "tf1", "textbook"])

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from muon_recurrence import Muon, orthogonalized
+from recurrences import Recurrence, orthogonalized
 from support import as_float64, assert_identical, drift, label, parameters, randn, run, snapshot, true_weight
 
 import steprule.numpy
@@ -25,10 +25,14 @@ def bfloat16_hardware(request, monkeypatch):
     return request.param
 
 
+def recurrence(start, **settings):
+    return Recurrence("Muon", start, lr=0.01, **settings)
+
+
 def follow(weights, steps=3, state_dtype=None, **settings):
     starts = [as_float64(weight) for weight in weights]
     optimizer = optim.Muon(weights, lr=0.01, state_dtype=state_dtype, **settings)
-    references = [Muon(start, **settings) for start in starts]
+    references = [recurrence(start, **settings) for start in starts]
     for step in range(steps):
         for weight, reference in zip(run(optimizer, 1, step + 1), references, strict=True):
             reference.step(as_float64(weight.grad))
@@ -112,7 +116,7 @@ def test_a_bad_switch_is_refused_in_a_group_too(edit):
 
 @pytest.mark.parametrize("size", [0.0, 1e-12, 1e30])
 def test_gradients_of_any_size(size):
-    weight, reference = torch.zeros(8, 40), Muon(np.zeros((8, 40)))
+    weight, reference = torch.zeros(8, 40), recurrence(np.zeros((8, 40)))
     weight.grad = randn(8, 40) * size
     optim.Muon([weight], lr=0.01).step()
     reference.step(as_float64(weight.grad))
@@ -143,7 +147,10 @@ def test_stacks_are_bounded_and_share_their_memory(monkeypatch):
 
 def test_with_clipping_and_accumulation(backend):
     weight = randn(8, 40, dtype=torch.float64).to(backend)
-    optimizer, reference = optim.Muon([weight], lr=0.01, max_grad_norm=1.0, accumulate=2), Muon(as_float64(weight))
+    optimizer, reference = (
+        optim.Muon([weight], lr=0.01, max_grad_norm=1.0, accumulate=2),
+        recurrence(as_float64(weight)),
+    )
     for window in range(2):
         mean = sum(as_float64(run(optimizer, 1, 2 * window + batch)[0].grad) for batch in range(2)) / 2
         reference.step(mean / (np.linalg.norm(mean) + 1e-6))
@@ -153,7 +160,7 @@ def test_with_clipping_and_accumulation(backend):
 @pytest.mark.parametrize(("dtype", "allowed"), [("float64", 1e-12), ("float32", 1e-6)])
 def test_numpy(dtype, allowed):
     weights = [as_float64(randn(*shape)).astype(dtype) for shape in SHAPES]
-    optimizer, references = steprule.numpy.Muon(weights, lr=0.01), list(map(Muon, weights))
+    optimizer, references = steprule.numpy.Muon(weights, lr=0.01), list(map(recurrence, weights))
     for step in range(3):
         grads = [as_float64(randn(*shape, seed=step + 1)) for shape in SHAPES]
         optimizer.step(grads)

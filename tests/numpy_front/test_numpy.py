@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 from own_rules import LION
-from support import NAMES, run, stateful
+from recurrences import exactly
+from support import NAMES, run, stateful, suited
 
 import steprule.numpy as optim
 import steprule.torch
@@ -34,8 +35,17 @@ def train(optimizer, steps, start=0):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_equals_the_torch_front_end(name):
-    settings = {"lr": 0.1, "max_grad_norm": 1.0, "accumulate": 2, "state_dtype": "int8", **stateful(name)}
+    settings = {
+        "lr": 0.1,
+        "max_grad_norm": 1.0,
+        "accumulate": 2,
+        "state_dtype": "int8",
+        **stateful(name),
+        **exactly(name),
+    }
     arrays = [normal(2, 128), normal(5, dtype=np.float16), normal(dtype=np.float64), normal(3, dtype=np.complex64)]
+    if name == "Muon":
+        arrays = [suited(name, array) for array in arrays if np.isrealobj(array)]
     ours, theirs = (
         getattr(optim, name)(arrays, **settings),
         getattr(steprule.torch, name)(map(torch.tensor, arrays), **settings),
@@ -44,7 +54,8 @@ def test_equals_the_torch_front_end(name):
         ours.step([tensor.grad.numpy() for tensor in run(theirs, 1, step)])
     ours.flush(), theirs.flush()
     for array, tensor in zip(arrays, theirs.param_groups[0]["params"], strict=True):
-        np.testing.assert_array_equal(array, tensor)
+        # Each library has its own matrix products.
+        np.testing.assert_allclose(array, tensor, rtol=0, atol=1e-5 if name == "Muon" else 0)
     assert ours.grad_norm == theirs.grad_norm and "fused CPU kernel" in ours.explain()
 
 

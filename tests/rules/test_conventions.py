@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from recurrences import ALL, EXISTS, Recurrence, falling_rate, rough_gradients, with_eps
+from recurrences import ALL, EXISTS, Recurrence, falling_rate, rough_gradients, shape_for, with_eps
 from support import NAMES, label
 
 import steprule
@@ -14,6 +14,7 @@ OPTIONS = {
     "Adam": [{}, {"amsgrad": True, "betas": (0.9, 0.95)}],
     "Ftrl": [{}, {"learning_rate_power": -0.3, "l1_regularization_strength": 0.01, "l2_regularization_strength": 2}],
     "ScheduleFreeAdamW": [{}, {"warmup_steps": 20, "betas": (0.8, 0.9)}],
+    "Muon": [{}, {"nesterov": False, "momentum": 0.8, "ns_steps": 3}],
 }
 CASES = [
     (name, convention, options)
@@ -27,10 +28,10 @@ CASES = [
 @pytest.mark.parametrize(("name", "convention", "options"), CASES, ids=label)
 def test_matches_the_recurrence_under_a_falling_rate_and_a_visible_epsilon(name, convention, options):
     settings = {**options, "weight_decay": 0.01, "convention": convention, **with_eps(name)}
-    weights = np.linspace(-1, 1, 37)
+    weights = np.linspace(-1, 1, 38).reshape(shape_for(name, 38))
     reference = Recurrence(name, weights, **settings)
     optimizer = getattr(steprule.numpy, name)([weights], lr=falling_rate, **settings)
-    for step, gradient in enumerate(rough_gradients(200, 37)):
+    for step, gradient in enumerate(rough_gradients(200, 38).reshape(-1, *weights.shape)):
         optimizer.step([gradient])
         reference.step(gradient, falling_rate(step))
     np.testing.assert_allclose(weights, reference.p, rtol=0, atol=1e-12)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from recurrences import Recurrence, with_eps
-from support import NAMES, as_float64, assert_identical, drift, randn, run, stateful
+from recurrences import Recurrence, exactly, with_eps
+from support import NAMES, as_float64, assert_identical, drift, randn, run, stateful, suited
 
 import steprule.torch as optim
 
@@ -46,11 +46,13 @@ def test_600_steps_stay_near_float64(dtype, state_dtype, allowed):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("name", NAMES)
 def test_the_visible_weight_is_the_float32_run_rounded_to_nearest(name, dtype):
-    narrow = (randn(2000) * torch.logspace(-7, 2, 2000)).to(dtype)
+    narrow = suited(name, randn(2000) * torch.logspace(-7, 2, 2000)).to(dtype)
     wide = narrow.float()
-    optimizers = [getattr(optim, name)([weight], lr=1e-4, **stateful(name)) for weight in (narrow, wide)]
+    optimizers = [
+        getattr(optim, name)([weight], lr=1e-4, **stateful(name), **exactly(name)) for weight in (narrow, wide)
+    ]
     for step in range(50):
-        narrow.grad = randn(2000, seed=step + 1, dtype=dtype)
+        narrow.grad = randn(*narrow.shape, seed=step + 1, dtype=dtype)
         wide.grad = narrow.grad.float()
         optimizers[0].step(), optimizers[1].step()
     assert (narrow != wide.to(dtype)).sum() <= 2

@@ -17,7 +17,7 @@ SHARED = [name for name in NAMES if hasattr(torch.optim, name)]
 
 
 def weights():
-    return [torch.nn.Parameter(randn(5))]
+    return [torch.nn.Parameter(randn(5, 1))]
 
 
 class Halved(optim.AdamW):

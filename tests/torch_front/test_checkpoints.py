@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import NAMES, VARIANTS, assert_identical, label, parameters, randn, run, snapshot, stateful
+from support import NAMES, VARIANTS, assert_identical, label, parameters, randn, run, snapshot, stateful, suited
 
 import steprule.torch as optim
 
@@ -19,8 +19,8 @@ FORMATS = [
 ]
 
 
-def weights(dtype=torch.float32):
-    return [randn(3, 128, dtype=dtype), randn(4100, dtype=dtype), randn(5, dtype=dtype)]
+def weights(dtype=torch.float32, name=None):
+    return [suited(name, randn(*shape, dtype=dtype)) for shape in ((3, 128), (4100,), (5,))]
 
 
 def through_disk(checkpoint):
@@ -44,13 +44,24 @@ def test_both_ways(name, settings, modules):
 
 
 @pytest.mark.parametrize(("dtype", "state_dtype"), FORMATS, ids=str)
-@pytest.mark.parametrize(("name", "accumulate"), [("NAdam", 1), ("SGD", 1), ("NAdam", 3)])
+@pytest.mark.parametrize(("name", "accumulate"), [("NAdam", 1), ("SGD", 1), ("NAdam", 3), ("Muon", 1), ("Muon", 3)])
 def test_every_format_resumes_bit_for_bit_even_inside_a_window(name, accumulate, dtype, state_dtype):
-    source = getattr(optim, name)(weights(dtype), state_dtype=state_dtype, accumulate=accumulate, **stateful(name))
+    source = getattr(optim, name)(
+        weights(dtype, name), state_dtype=state_dtype, accumulate=accumulate, **stateful(name)
+    )
     run(source, 5)
     target = resumed(source, type(source))
     run(source, 5, start=5), run(target, 5, start=5)
     assert_identical(snapshot(target), snapshot(source))
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_muon_keeps_a_count_in_the_convention_that_needs_one(state_dtype):
+    source = optim.Muon(weights(name="Muon"), convention="optax", lr=0.01, state_dtype=state_dtype)
+    run(source, 3)
+    target = resumed(source, optim.Muon, convention="optax", lr=0.01)
+    assert_identical(run(target, 2, start=3), run(source, 2, start=3))
+    assert [state["step"] for state in target.plain_state_dict()["state"].values()] == [5, 5, 5]
 
 
 def test_a_live_state_dict_is_copied():
@@ -66,13 +77,13 @@ def test_a_live_state_dict_is_copied():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_copy_steps_alone(name, duplicate):
-    source = getattr(optim, name)(weights(), max_grad_norm=1.0, **stateful(name))
+    source = getattr(optim, name)(weights(name=name), max_grad_norm=1.0, **stateful(name))
     run(source, 2)
     before, twin = snapshot(source), duplicate(source)
     run(twin, 2, start=2)
     assert_identical(snapshot(source), before)
     assert_identical(parameters(twin), run(source, 2, start=2))
-    twin.add_param_group({"params": [randn(2)]})
+    twin.add_param_group({"params": [randn(2, 2)]})
 
 
 def test_compact_state_stays_compact_on_disk():
@@ -82,10 +93,10 @@ def test_compact_state_stays_compact_on_disk():
     assert len(file.getvalue()) / 512**2 < 3.13
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "AdamW", "Adamax", "NAdam"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "AdamW", "Adamax", "NAdam", "Muon"])
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
 def test_plain_state_goes_into_compact_state_and_back_to_torch(name, state_dtype):
-    source = getattr(torch.optim, name)(weights(), **stateful(name))
+    source = getattr(torch.optim, name)(weights(name=name), **stateful(name))
     run(source, 20)
     compact = resumed(source, getattr(optim, name), state_dtype=state_dtype)
     assert all(value.itemsize < 4 for value in compact.state[parameters(compact)[1]].values() if value.numel() == 4100)

@@ -39,6 +39,15 @@ def test_a_value_under_torchs_key_is_used_at_the_next_step(name, settings, keys,
     assert {key: value.dtype for key, value in optimizer.state[edited].items()} == dtypes
 
 
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+def test_muons_edited_momentum_is_used_at_the_next_step(state_dtype):
+    optimizer, fresh = (optim.Muon([randn(2, 128)], 0.1, state_dtype=dtype) for dtype in (state_dtype, None))
+    parameters(fresh)[0].copy_(run(optimizer, 4)[0])
+    for each in (optimizer, fresh):
+        each.state[parameters(each)[0]]["momentum_buffer"] = randn(2, 128, seed=7).bfloat16().float()
+    torch.testing.assert_close(run(optimizer, 1, start=4), run(fresh, 1, start=4))
+
+
 @pytest.mark.parametrize("wait", ["for a gradient", "for the window", "in a checkpoint"])
 def test_an_edit_of_8_bit_state_waits_for_its_step(backend, wait):
     accumulate = 2 if wait == "for the window" else 1

@@ -71,6 +71,18 @@ def test_only_the_constructors_flag_decides_who_unscales(constructor, source):
     assert weight.tolist() == [-1, -1] and weight.grad[0] == (8 if constructor else 1)
 
 
+@pytest.mark.parametrize("fused", [None, True])
+def test_muon_skips_an_overflow_and_keeps_true_gradients_in_its_momentum(fused):
+    weight, twin = (torch.ones(2, 3, requires_grad=True) for _ in range(2))
+    optimizer, plain, scaler = optim.Muon([weight], fused=fused), optim.Muon([twin]), torch.amp.GradScaler("cpu")
+    for gradient in (1.0, 1e37, 0.25):
+        scaled_step(optimizer, weight, scaler, gradient)
+    for gradient in (1.0, 0.25):
+        twin.grad = torch.full_like(twin, gradient)
+        plain.step()
+    torch.testing.assert_close((weight, optimizer.state[weight]), (twin, plain.state[twin]))
+
+
 def test_float16_gradients_need_fused():
     weight = torch.zeros(2, dtype=torch.float16, requires_grad=True)
     with pytest.raises(ValueError, match="unscale FP16"):

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from support import VARIANTS, assert_identical, label, parameters, randn, run, snapshot, stateful
+from support import MUONS, VARIANTS, assert_identical, label, parameters, randn, run, snapshot, stateful, suited
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -27,12 +27,14 @@ SHARED = (
     "ASGD",
     "Rprop",
     "Adafactor",
+    "Muon",
 )
 
 
 def pair(name, dtype=torch.float64, **settings):
+    weights = [randn(5, 7, dtype=dtype), randn(dtype=dtype), randn(3, seed=1, dtype=dtype)]
     return [
-        getattr(module, name)([randn(5, 7, dtype=dtype), randn(dtype=dtype), randn(3, seed=1, dtype=dtype)], **settings)
+        getattr(module, name)([suited(name, weight).clone() for weight in weights], **settings)
         for module in (optim, torch.optim)
     ]
 
@@ -58,6 +60,15 @@ def test_200_steps(float64_counters, name, settings, dtype, tolerance):
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize(("name", "settings"), MUONS, ids=label)
+def test_200_steps_of_muon(name, settings, dtype):
+    ours, theirs = pair(name, dtype, **settings)
+    run(ours, 200), run(theirs, 200)
+    assert_same_weights(ours, theirs, 3e-3)
+    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+
+
 @pytest.mark.parametrize("name", [*SHARED, "SparseAdam"])
 def test_signature_and_defaults(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (optim, torch.optim))
@@ -80,6 +91,9 @@ def test_signature_and_defaults(name):
     ("name", "settings"),
     [
         *((name, {key: -1.0}) for name in SHARED for key in ("lr", "weight_decay") if name != "Rprop"),
+        ("Muon", {"momentum": -0.5}),
+        ("Muon", {"lr": torch.ones(2)}),
+        ("Muon", {"adjust_lr_fn": "other"}),
         ("Adadelta", {"rho": 1.5}),
         ("Rprop", {"etas": (1.2, 0.5)}),
         ("SparseAdam", {"lr": 0.0}),
@@ -107,9 +121,9 @@ def test_signature_and_defaults(name):
 )
 def test_validation_errors(name, settings):
     with pytest.raises((ValueError, RuntimeError)) as expected:
-        getattr(torch.optim, name)([torch.ones(1)], **settings)
+        getattr(torch.optim, name)([torch.ones(1, 1)], **settings)
     with pytest.raises(expected.type, match=re.escape(str(expected.value))):
-        getattr(optim, name)([torch.ones(1)], **settings)
+        getattr(optim, name)([torch.ones(1, 1)], **settings)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +173,7 @@ def test_a_bad_edit_raises_before_anything_changes_and_can_be_undone(edit):
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize("flag", ["foreach", "fused", "capturable"])
 def test_mode_flags_never_change_the_result(name, flag):
-    flagged, plain = (getattr(optim, name)([randn(9)], **extra) for extra in ({flag: True}, {}))
+    flagged, plain = (getattr(optim, name)([suited(name, randn(9))], **extra) for extra in ({flag: True}, {}))
     assert_identical(run(flagged, 3), run(plain, 3))
 
 
@@ -325,7 +339,7 @@ def test_torch_compile_around_a_training_step():
     assert_same_weights(ours, theirs, 1e-6)
 
 
-@pytest.mark.parametrize("name", SHARED)
+@pytest.mark.parametrize("name", [name for name in SHARED if name != "Muon"])
 def test_differentiable(name):
     def after_two_steps(start, gradient, rate):
         weight = start.clone()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from recurrences import Recurrence
-from support import NAMES, as_float64, assert_identical, randn, run, snapshot, stateful
+from support import NAMES, as_float64, assert_identical, randn, run, snapshot, stateful, suited
 from torch.testing._internal.two_tensor import TwoTensor
 
 import steprule.torch as optim
@@ -188,8 +188,8 @@ class Tagged(torch.Tensor):
 @pytest.mark.parametrize("wrap", [lambda x: x.as_subclass(Tagged), lambda x: TwoTensor(x, x.clone())])
 @pytest.mark.parametrize("name", NAMES)
 def test_tensor_subclasses_take_the_array_path(name, wrap):
-    weight = wrap(randn(9))
-    optimizer, plain = (getattr(optim, name)([each], **stateful(name)) for each in (weight, randn(9)))
+    weight, twin = wrap(suited(name, randn(9))), suited(name, randn(9))
+    optimizer, plain = (getattr(optim, name)([each], **stateful(name)) for each in (weight, twin))
     for step in range(3):
         (expected,) = run(plain, 1, step)
         weight.grad = wrap(expected.grad)

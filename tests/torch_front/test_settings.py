@@ -23,8 +23,8 @@ def safely_reloaded(value):
 def test_an_optimizer_is_rebuilt_from_its_defaults(name, options):
     if "keras" not in EXISTS[name]:
         options = {**options, "convention": "torch"}
-    first = getattr(optim, name)([randn(3)], lr=0.25, **options, **stateful(name))
-    second = type(first)([randn(3)], **first.defaults)
+    first = getattr(optim, name)([randn(3, 2)], lr=0.25, **options, **stateful(name))
+    second = type(first)([randn(3, 2)], **first.defaults)
     assert second.defaults == first.defaults
     assert_identical(run(second, 4), run(first, 4))
 

@@ -133,7 +133,7 @@ class Program:
     def kept(self) -> tuple[Array, ...]:
         """The arrays that last from step to step, in the optimizer's state."""
         kept = [collapsed_array(array) if self.is_collapsed else array for array in self.state.arrays]
-        if self.variant.rule.keeps_step or STEP.load() in self._nodes:
+        if self.variant.keeps_step or STEP.load() in self._nodes:
             kept.insert(0, STEP)
         if self.weight.remainder:
             kept.append(self.weight.remainder)
@@ -166,7 +166,7 @@ class Program:
         """
         rounds_at_random = self.state_dtype != self.precision or self.compact_remainder or self.stochastic_weight
         plain = not (rounds_at_random or self.accumulates or self.average)
-        return plain and not self.variant.rule.keeps_step and STEP in self.kept
+        return plain and not self.variant.keeps_step and STEP in self.kept
 
     @cached_property
     def never_negative(self) -> set[Array]:

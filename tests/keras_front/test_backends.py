@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-CHECKS = [Path(__file__).with_name(name) for name in ("on_one_backend.py", "real_programs.py", "stored_files.py")]
-CHECKS.append(Path(__file__).with_name("moving_average.py"))
+FILES = ("on_one_backend.py", "real_programs.py", "stored_files.py", "moving_average.py", "muon.py")
+CHECKS = [Path(__file__).with_name(name) for name in FILES]
 
 
 @pytest.mark.parametrize("name", ["torch", "jax", "tensorflow"])

@@ -6,6 +6,7 @@ import torch
 from support import randn
 
 import steprule.torch as optim
+from steprule.backends.cpu import kernel, launcher
 from steprule.engine.planning import planner
 
 
@@ -83,3 +84,37 @@ def test_a_look_alike_does_not_vouch_for_state_of_another_size(state_dtype):
     with pytest.raises(ValueError, match=key):
         optimizer.step()
     assert torch.equal(params[1], before)
+
+
+def test_slices_of_any_shape_share_a_kernel():
+    def step_slice(rows, width, columns):
+        whole = randn(rows, width)
+        expected, weight = whole.clone(), whole[:, :columns]
+        weight.grad = randn(rows, columns, seed=1)
+        expected[:, :columns] -= 0.5 * weight.grad
+        optim.SGD([weight], lr=0.5).step()
+        assert torch.equal(whole, expected)
+
+    step_slice(5, 9, 2)
+    compiled = len(kernel._kernels)
+    for shape in [(7, 11, 3), (40000, 8, 7), (3, 30, 5)]:
+        step_slice(*shape)
+    assert len(kernel._kernels) == compiled
+
+
+def test_a_step_that_is_interrupted_while_compiling_leaves_no_trace(monkeypatch):
+    def compile_all_but_float64(each, layout, precision, view_ndim):
+        if precision == "float64":
+            raise KeyboardInterrupt
+        return kernel.compile_pass(each, layout, precision, view_ndim)
+
+    weights = [torch.ones(3), torch.ones(3, dtype=torch.float64)]
+    optimizer = optim.SGD(weights, lr=0.5, momentum=0.9, dampening=0.5)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(launcher, "compile_pass", compile_all_but_float64)
+        optimizer.step()
+    assert not optimizer.state
+    optimizer.step()
+    assert [weight.tolist() for weight in weights] == [[0.5] * 3] * 2

@@ -147,12 +147,14 @@ class Decisions:
 
     def skipped_steps(self) -> int:
         """On a GPU this waits for the device, and is where a skipped step is first reported."""
-        bad_norms = int(self.bad_norms)
-        if bad_norms and not self._has_warned:
+        self.warn_of_bad_norms()
+        return int(self.bad_norms) + int(self.overflows)
+
+    def warn_of_bad_norms(self) -> None:
+        if int(self.bad_norms) and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 "The gradient norm was not finite, so a step was skipped. `skipped_steps` counts any more of these.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return bad_norms + int(self.overflows)

@@ -100,14 +100,12 @@ class Engine:
             return controls.go
 
         # The step is skipped.
-        if accumulates:
+        if not accumulates:
+            self.planner.remove_created(inputs.state)
+        elif plan.update:
             # This changes no weight, but empties the window.
-            for stage in plan.update[-1:]:
-                stage.run(self.groups, controls)
-        else:
-            for key in self.planner.created:
-                del inputs.state[key]
-        self.decisions.skipped_steps()
+            plan.update[-1].run(self.groups, controls)
+        self.decisions.warn_of_bad_norms()
         return False
 
     def _update(self, plan: Plan, inputs: StepInputs, controls: Controls) -> None:
@@ -153,7 +151,11 @@ class Engine:
                 raise ValueError(
                     "accumulate=1 would drop the batches of the open window: call flush() before you set it"
                 )
-            plan = self.planner.plan(inputs, plan.unchanged_entries(inputs) if plan else {})
+            try:
+                plan = self.planner.plan(inputs, plan.unchanged_entries(inputs) if plan else {})
+            except BaseException:
+                self.planner.remove_created(inputs.state)
+                raise
             if first["accumulate"] == 1:
                 first.pop(PENDING, None)
             self.decisions.follow(plan.entries, first)
@@ -167,11 +169,13 @@ class Engine:
         former = self._first_group
         if not groups or groups[0] is former:
             return
-        holders = [group for group in groups if PENDING in group]
-        was_removed = not holders and groups[0].get("accumulate") != 1
-        if PENDING in former and (was_removed or any(group is former for group in holders)):
-            holders = [former]
-        if holders:
-            groups[0][PENDING] = holders[0].pop(PENDING)
+        # The former first group has the live count, unless a load has replaced it by groups that bring their own.
+        holder = next((group for group in groups if PENDING in group), None)
+        is_still_listed = any(group is former for group in groups)
+        was_removed = holder is None and groups[0].get("accumulate") != 1
+        if PENDING in former and (is_still_listed or was_removed):
+            holder = former
+        if holder is not None:
+            groups[0][PENDING] = holder.pop(PENDING)
         self._first_group = groups[0]
         self.groups.reset(len(groups))

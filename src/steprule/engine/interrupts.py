@@ -1,7 +1,7 @@
 """Holds Ctrl-C back while a step is half done."""
 
 # `signal` wraps these functions to give enums, which takes as long as a small model's whole step.
-import _signal  # type: ignore[import-not-found]
+import _signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

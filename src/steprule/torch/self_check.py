@@ -100,10 +100,10 @@ class _Trial:
         if program.is_collapsed:
             self._shape = (_ROWS, _COLUMNS, 1, 1)
         # The first tensor stays on the array path, so that the norm has two parts to add.
-        self._offsets = ((0, 0), *_OFFSETS)
+        self._offsets = [(0, 0), *_OFFSETS]
         if program.average:
             # This one sits out the second update, in which only its average advances.
-            self._offsets += ((0, 0),)
+            self._offsets.append((0, 0))
         self._weights = self._numbers(seed=0)
         self._state: dict[int, dict[str, Tensor]] = {}
 

@@ -14,7 +14,7 @@ from steprule.backends.chunks import GRAD_SHIFT, SPILL, START, STOP, WEIGHT_SHIF
 from steprule.backends.cpu.arithmetic import DOUBLE, REALS, Arithmetic
 from steprule.backends.cpu.axes import axis_helpers
 from steprule.backends.cpu.blocks import BATCH_BLOCKS, BATCH_LENGTH, Batch, Work, phases_of
-from steprule.backends.cpu.memory import TileMemory, ViewAxes
+from steprule.backends.cpu.memory import TileMemory
 from steprule.backends.cpu.native import I32, I64
 from steprule.backends.cpu.permutes import Permutes, has_byte_permutes
 from steprule.graph.leaves import INDEX, Array, Control, Setting
@@ -36,7 +36,8 @@ class Kernel(NamedTuple):
     """C functions of four addresses each. `row` is one tensor's row of the table.
 
     prepare(row, settings, controls, scalars) runs the pass's head for that tensor, and gives `active`.
-    sweep(row, scalars, chunk, totals) runs the loop over one chunk, and writes the chunk's share of the totals.
+    sweep(row, scalars, chunk, totals) runs the loop over one chunk, and writes the chunk's share of the totals. For
+        a gathered view, each axis's extent and stride follow the scalars.
     finish(row, unused, chunk, totals) adds that share to the tensor's scratch arrays. It is None if there are none.
     """
 
@@ -48,8 +49,8 @@ class Kernel(NamedTuple):
 _kernels: dict[Hashable, Kernel] = {}
 
 
-def compile_pass(each: Pass, layout: TableLayout, precision: str, view_axes: ViewAxes) -> Kernel:
-    key = (each.key, layout, precision, view_axes)
+def compile_pass(each: Pass, layout: TableLayout, precision: str, view_ndim: int) -> Kernel:
+    key = (each.key, layout, precision, view_ndim)
     if key not in _kernels:
         if each.broadcast or each.axis_totals:
             # Numba cannot compile these in the middle of emitting a kernel.
@@ -57,7 +58,7 @@ def compile_pass(each: Pass, layout: TableLayout, precision: str, view_axes: Vie
 
         def compiled(method: Callable[..., ir.Value]) -> CFunc:
             return _compile(
-                lambda builder, row, *args: method(_Emitter(builder, row, each, layout, precision, view_axes), *args)
+                lambda builder, row, *args: method(_Emitter(builder, row, each, layout, precision, view_ndim), *args)
             )
 
         finish = compiled(_Emitter.finish) if each.totals.keys() & layout.arrays else None
@@ -79,11 +80,11 @@ class _Emitter:
     """Emits the body of one of a kernel's functions."""
 
     def __init__(
-        self, builder: ir.IRBuilder, row: ir.Value, each: Pass, layout: TableLayout, precision: str, view_axes: ViewAxes
+        self, builder: ir.IRBuilder, row: ir.Value, each: Pass, layout: TableLayout, precision: str, view_ndim: int
     ) -> None:
         self.builder, self.row, self.each, self.layout, self.precision = builder, row, each, layout, precision
         self.grad, self.weight = layout.arrays[:2]
-        self.views = {self.weight: view_axes} if view_axes else {}
+        self.view_ndim = view_ndim
         # Totals over all tensors have no scratch array: the launcher adds those up.
         self.scratch_totals = [array for array in each.tensor_totals if array in layout.arrays]
 
@@ -122,6 +123,8 @@ class _Emitter:
         self.outside = Arithmetic(builder, real, LANES)
         for column, symbol in enumerate(each.scalars):
             self.outside.values[symbol] = builder.load(self._cell(scalars, column, self.outside.types[symbol.kind]))
+        cells = [builder.load(self._cell(scalars, len(each.scalars) + at)) for at in range(2 * self.view_ndim)]
+        self.views = {self.weight: list(zip(cells[::2], cells[1::2], strict=True))} if cells else {}
         self.bases = {array: self._from_table(array) for array in self.layout.arrays}
         for array, shift in ((self.grad, GRAD_SHIFT), (self.weight, WEIGHT_SHIFT)):
             self.bases[array] = builder.add(self.bases[array], builder.load(self._cell(chunk, shift)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from steprule.backends.chunks import SPILL, START, STOP, TABLE_ROW, Table, cut
 from steprule.backends.cpu.driver import CURSOR_BYTES, Job, load_driver
-from steprule.backends.cpu.kernel import compile_pass
+from steprule.backends.cpu.kernel import Kernel, compile_pass
 from steprule.backends.cpu.memory import ViewAxes
 from steprule.backends.cpu.threads import ELEMENTS_PER_THREAD, POOL_SIZE, run_with_threads
 from steprule.backends.launcher import Controls, SettingsTable
@@ -43,6 +43,11 @@ class CpuLauncher:
         self._cursors = np.zeros((POOL_SIZE, CURSOR_BYTES // 8), np.int64)
         self._element_chunks: Table | None = None
         self._ready: dict[Pass, _Ready] = {}
+        # Compiling can fail or be interrupted, so it is over before any batch is written.
+        load_driver()
+        for stage in program.update:
+            for each in stage:
+                self._kernel(each)
 
     def use_chunks(self, chunks: Table) -> None:
         """For a program without axes, in place of chunks that cover each tensor from end to end."""
@@ -63,10 +68,12 @@ class CpuLauncher:
 
     def _make_ready(self, each: Pass, settings: SettingsTable) -> _Ready:
         program, table, driver = self._program, self._table, load_driver()
-        kernel = compile_pass(each, program.table, program.precision, self._view_axes)
+        kernel = self._kernel(each)
         chunks = self._cut(each)
         spills = self._make_room_for_spills(each, chunks) if each.axis_totals else None
-        scalars = np.zeros((len(table), 1 + len(each.scalars)), np.int64)
+        scalars = np.zeros((len(table), 1 + len(each.scalars) + 2 * len(self._view_axes)), np.int64)
+        if self._view_axes:
+            scalars[:, 1 + len(each.scalars) :] = np.ravel(self._view_axes)
         totals = np.zeros((len(chunks), len(each.tensor_totals)))
         job = Job(
             prepare=kernel.prepare.address,
@@ -93,6 +100,9 @@ class CpuLauncher:
         memory = (fields, scalars, chunks, spills)
         self._ready[each] = _Ready(partial(driver.run, fields.ctypes.data), cost, totals, memory)
         return self._ready[each]
+
+    def _kernel(self, each: Pass) -> Kernel:
+        return compile_pass(each, self._program.table, self._program.precision, len(self._view_axes))
 
     def _facts(self, name: str) -> Table:
         return self._table[:, self._program.table.column(name)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from llvmlite import ir
 from numba.core import cgutils
 
-from steprule.backends.cpu.arithmetic import BOOL, REALS, Arithmetic
+from steprule.backends.cpu.arithmetic import BOOL, DOUBLE, REALS, Arithmetic
 from steprule.backends.cpu.native import I32, I64
 from steprule.backends.cpu.permutes import Permutes
 from steprule.graph.leaves import Array
@@ -14,6 +14,8 @@ from steprule.storage.bits import ITEM_BYTES
 
 # The extent and stride of each axis of a weight that must be gathered element by element. Empty for any other.
 ViewAxes = tuple[tuple[int, int], ...]
+# The same as values in a kernel, which so serves every view with that many axes.
+LoadedAxes = list[tuple[ir.Value, ir.Value]]
 _CACHE_LINE = 64
 
 
@@ -38,7 +40,7 @@ class TileMemory:
         self,
         arithmetic: Arithmetic,
         bases: Mapping[Array, ir.Value],
-        views: Mapping[Array, ViewAxes],
+        views: Mapping[Array, LoadedAxes],
         first: ir.Value,
         permutes: Permutes | None = None,
     ) -> None:
@@ -112,11 +114,21 @@ class TileMemory:
         index = builder.add(spread(builder.trunc(self._first, I32)), arithmetic.lane_numbers())
         addresses = spread(self._bases[array])
         for axis, (extent, stride) in reversed(list(enumerate(self._views[array]))):
-            place = builder.zext(builder.urem(index, spread(I32(extent))) if axis else index, addresses.type)
-            addresses = builder.add(addresses, builder.mul(place, spread(I64(stride * ITEM_BYTES[array.dtype]))))
-            index = builder.udiv(index, spread(I32(extent)))
+            place = index
+            if axis:
+                index = self._quotient(place, extent)
+                place = builder.sub(place, builder.mul(index, spread(builder.trunc(extent, I32))))
+            step = builder.mul(stride, I64(ITEM_BYTES[array.dtype]))
+            addresses = builder.add(addresses, builder.mul(builder.zext(place, addresses.type), spread(step)))
         pointers = builder.inttoptr(addresses, ir.VectorType(_stored_type(array).as_pointer(), arithmetic.lanes))
         return pointers, I32(1), self._mask or spread(BOOL(1))
+
+    def _quotient(self, integers: ir.Value, divisor: ir.Value) -> ir.Value:
+        """Processors divide no vector of integers. In float64, and half a unit up, this is exact below 2³¹."""
+        builder, spread = self._builder, self._arithmetic.spread
+        reciprocal = spread(builder.fdiv(DOUBLE(1), builder.sitofp(divisor, DOUBLE)))
+        middles = builder.fadd(builder.sitofp(integers, reciprocal.type), spread(DOUBLE(0.5)))
+        return builder.fptosi(builder.fmul(middles, reciprocal), integers.type)
 
     def _through_view(self, name: str, result: ir.Type, array: Array, *args: ir.Value) -> ir.Value:
         lanes = self._arithmetic.lanes

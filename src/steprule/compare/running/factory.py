@@ -31,10 +31,10 @@ class OptimizerFactory:
 
     def torch(self, params: Iterable[Any], **shared: Any) -> Any:
         """An optimizer for parameters or parameter groups. Attach a scheduler as usual."""
-        params = params if hasattr(params, "ndim") else [_with_list(each) for each in params]
-        optimizer = self._build_in_place("torch", params, shared)
+        listed: Any = params if hasattr(params, "ndim") else [_with_list(each) for each in params]
+        optimizer = self._build_in_place("torch", listed, shared)
         # In the task's own order, which Muon's groups do not keep.
-        groups = params if isinstance(params[0], dict) else [{"params": params}]
+        groups = listed if isinstance(listed[0], dict) else [{"params": listed}]
         self._on_build([[each[1] if isinstance(each, tuple) else each for each in group["params"]] for group in groups])
         return optimizer
 

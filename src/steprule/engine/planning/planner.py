@@ -72,6 +72,11 @@ class Planner:
             self._make_scratch(entry)
         return Plan(self._host, self._groups, inputs, entries, duplicates)
 
+    def remove_created(self, state: State) -> None:
+        """After a step that did not happen. SGD would take a buffer of zeros for one that has had its first step."""
+        while self.created:
+            del state[self.created.pop()]
+
     def create_state(self, groups: Sequence[Group], state: State) -> None:
         """Without waiting for gradients. What cannot be stepped is reported when it first has one."""
         places = ((at, param) for at, group in enumerate(groups) for param in group["params"])

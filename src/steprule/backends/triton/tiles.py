@@ -43,4 +43,4 @@ def tiles_for(program: Program, each: Pass) -> list[Tile]:
         if array in wide and len(wide) > 1:
             wide = {other: size for other, size in wide.items() if other != array}
             tiles.append(Tile(name, blocks, wide))
-    return [*tiles, Tile("rest", 2 * THREADS // BLOCK_LENGTH, {}, masked=True)]
+    return [*tiles, Tile("rest", (2 if each.has_blocks else 4) * THREADS // BLOCK_LENGTH, {}, masked=True)]

@@ -69,6 +69,10 @@ class TableLayout:
         contents: list[Array | str] = [*self.arrays, *self.facts]
         return {content: at for at, content in enumerate(contents)} | {GRAD_ADDRESS.detail: 0}
 
+    def scratch_totals(self, each: Pass) -> list[Array]:
+        """The pass's totals that each tensor has an array for. The others are over all tensors."""
+        return [array for array in each.totals if array in self._columns]
+
     def shape_facts(self, local: Shape, order: Sequence[int], whole: Shape) -> list[int]:
         """The facts that follow the position and the group.
 

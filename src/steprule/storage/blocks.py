@@ -8,6 +8,8 @@ from steprule.storage.bits import MAGNITUDE_BITS, from_bits, to_bits, to_int, to
 from steprule.storage.noise import Noise
 
 BLOCK_LENGTH = 128
+# After a slot's key, these name its codes and their optional second byte.
+CODES, FINE = "_codes", "_fine"
 # Adding this to a float32's bits doubles it.
 OCTAVE = 1 << 23
 _EXPONENT_BIAS = 127
@@ -44,9 +46,9 @@ class Linear:
     """
 
     def __init__(self, key: str, fine: bool = False) -> None:
-        self.codes, self.scale = Array(f"{key}_codes", "int8"), Array(f"{key}_scale", "float32", BLOCK)
+        self.codes, self.scale = Array(key + CODES, "int8"), Array(f"{key}_scale", "float32", BLOCK)
         self.arrays: tuple[Array, ...] = (self.codes, self.scale)
-        self.fine = Array(f"{key}_fine", "uint8") if fine else None
+        self.fine = Array(key + FINE, "uint8") if fine else None
         if self.fine:
             self.arrays += (self.fine,)
 
@@ -107,7 +109,7 @@ class _Logarithmic:
     levels: int
 
     def __init__(self, key: str, dtype: str) -> None:
-        self.codes = Array(f"{key}_codes", dtype)
+        self.codes = Array(key + CODES, dtype)
         self.top, self.spacing = Array(f"{key}_top", "float32", BLOCK), Array(f"{key}_spacing", "float32", BLOCK)
         self.arrays: tuple[Array, ...] = (self.codes, self.top, self.spacing)
 
@@ -166,7 +168,7 @@ class UnsignedLogarithmic(_Logarithmic):
         bottom_exponent, self.top_exponent = (-63, 64) if is_root else (-126, 126)
         self.least, self.most = _power_bits(bottom_exponent), _power_bits(self.top_exponent)
         self.is_root, self.nearest = is_root, nearest
-        self.fine = Array(f"{key}_fine", "uint8") if fine else None
+        self.fine = Array(key + FINE, "uint8") if fine else None
         self._fine_bits = _FINE_BITS if fine else 0
         if self.fine:
             self.arrays += (self.fine,)

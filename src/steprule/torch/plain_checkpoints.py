@@ -13,6 +13,7 @@ from steprule.engine.options import OPTIONS
 from steprule.engine.several_rules import rule_of
 from steprule.graph.shapes import TENSOR
 from steprule.rules import Rule
+from steprule.storage.blocks import CODES
 from steprule.torch.host import torch_host
 from steprule.torch.optimizer import RuleOptimizer
 
@@ -33,7 +34,7 @@ def plain_checkpoint(state_dict: Mapping[str, Any], optimizer_class: type[RuleOp
         groups.append({"convention": "torch", **OPTIONS, **saved, "params": params})
     engine = Engine(rule, torch_host(), rule.settings(rule.convention_for("torch"), {}))
     plain = checkpoint.plain(engine, groups, state_dict)
-    left = [key for state in plain["state"].values() for key in state if key.endswith("_codes")]
+    left = [key for state in plain["state"].values() for key in state if key.endswith(CODES)]
     if left:
         raise ValueError(f"the checkpoint has {left[0]!r}, so it is not from {rule.name}")
     return plain
@@ -41,7 +42,7 @@ def plain_checkpoint(state_dict: Mapping[str, Any], optimizer_class: type[RuleOp
 
 def _stand_in(rule: Rule, state: object) -> Tensor:
     """A tensor that this state would fit as its parameter. Its values mean nothing."""
-    keys = [slot.key + ending for slot in rule.state.values() if slot.varies is not TENSOR for ending in ("", "_codes")]
+    keys = [slot.key + ending for slot in rule.state.values() if slot.varies is not TENSOR for ending in ("", CODES)]
     found = map(state.get, keys) if isinstance(state, Mapping) else ()
     arrays = [array for array in found if isinstance(array, Tensor)]
     if not arrays:

@@ -61,7 +61,7 @@ def compile_pass(each: Pass, layout: TableLayout, precision: str, view_ndim: int
                 lambda builder, row, *args: method(_Emitter(builder, row, each, layout, precision, view_ndim), *args)
             )
 
-        finish = compiled(_Emitter.finish) if each.totals.keys() & layout.arrays else None
+        finish = compiled(_Emitter.finish) if layout.scratch_totals(each) else None
         _kernels[key] = Kernel(compiled(_Emitter.prepare), compiled(_Emitter.sweep), finish)
     return _kernels[key]
 
@@ -85,8 +85,7 @@ class _Emitter:
         self.builder, self.row, self.each, self.layout, self.precision = builder, row, each, layout, precision
         self.grad, self.weight = layout.arrays[:2]
         self.view_ndim = view_ndim
-        # Totals over all tensors have no scratch array: the launcher adds those up.
-        self.scratch_totals = [array for array in each.tensor_totals if array in layout.arrays]
+        self.scratch_totals = [array for array in layout.scratch_totals(each) if array in each.tensor_totals]
 
     def prepare(self, settings: ir.Value, controls: ir.Value, scalars: ir.Value) -> ir.Value:
         builder, each, arithmetic = self.builder, self.each, Arithmetic(self.builder, DOUBLE)

@@ -34,7 +34,7 @@ class TritonSource:
 
     def __init__(self, program: Program, each: Pass) -> None:
         self._program, self._each, self._layout = program, each, program.table
-        self._scratch_totals = [array for array in each.tensor_totals if array in program.scratch]
+        self._scratch_totals = [array for array in program.table.scratch_totals(each) if array in each.tensor_totals]
         self.sweeps = bool(each.stores or each.tensor_totals)
         self.finishes = bool(self._scratch_totals)
         self.axis_kernels = {array.varies: f"add_up_{array.varies.name}" for array in each.axis_totals}

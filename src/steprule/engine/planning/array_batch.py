@@ -68,7 +68,7 @@ class ArrayBatch:
             grad, grads[entry.index] = grads[entry.index], None
             if grad is None:
                 continue
-            if inputs.params[entry.index] is not entry.param:
+            if entry.was_replaced(inputs):
                 return False
             self._grads[entry.index] = self._fitted(entry, grad, signature)
             if self._host.arrays.dtype(self._grads[entry.index]) != self.program.grad_dtype:

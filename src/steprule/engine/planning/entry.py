@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from steprule.backends.arrays.library import Tensor
-from steprule.engine.inputs import ParamState
+from steprule.engine.inputs import ParamState, StepInputs
 from steprule.engine.planning.gradients import Handling
 from steprule.engine.planning.routing import Route
 from steprule.engine.state.sharing import WorkingCopy
@@ -30,6 +30,9 @@ class Entry:
     working_copies: list[WorkingCopy] = field(default_factory=list)
     # Set while values that the user wrote over 8-bit state wait for their step, which takes them as floats.
     compact_program: Program | None = None
+
+    def was_replaced(self, inputs: StepInputs) -> bool:
+        return inputs.params[self.index] is not self.param
 
     @property
     def whole_shape(self) -> Shape:

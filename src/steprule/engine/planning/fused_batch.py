@@ -96,7 +96,7 @@ class FusedBatch:
             grad = grads[entry.index]
             if grad is None:
                 continue
-            if inputs.params[entry.index] is not entry.param:
+            if entry.was_replaced(inputs):
                 return False
             if entry.handling is Handling.UNWRAPPED:
                 grads[entry.index] = self._host.gradients.dense(entry.param, grad)

@@ -56,7 +56,7 @@ class _FusedRows(FusedBatch):
         (entry,), arrays = self.entries, self._host.arrays
         grad, grads[entry.index] = grads[entry.index], None
         if grad is not None:
-            if inputs.params[entry.index] is not entry.param:
+            if entry.was_replaced(inputs):
                 return False
             with naming(entry.name):
                 rows, self._values = _rows_and_values(self._host, entry.param, grad)

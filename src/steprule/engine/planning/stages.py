@@ -71,7 +71,7 @@ def _split_totals(runs: list[tuple[Batch, Pass]]) -> dict[Hashable, list[tuple[E
     for batch, each in runs:
         if not batch.entries[0].route.sharding:
             continue
-        for array in each.totals.keys() & batch.program.scratch:
+        for array in batch.program.table.scratch_totals(each):
             for entry in batch.entries:
                 axes = summed_axes(each.domain, array.varies, len(entry.route.geometry.shape))
                 found += [(entry, array, split.peers) for split in entry.route.sharding or () if split.axis in axes]

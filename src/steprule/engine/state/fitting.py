@@ -17,6 +17,7 @@ from steprule.graph.symbols import lift
 from steprule.program import GRAD_COUNT, STEP, Program
 from steprule.rules import Rule, Slot
 from steprule.storage.average import AVERAGE, AVERAGE_COUNT, AVERAGE_REMAINDER
+from steprule.storage.blocks import CODES, FINE
 from steprule.storage.noise import Noise
 from steprule.storage.state import StateFormat
 from steprule.storage.weights import REMAINDER, dropped_bits, widen
@@ -69,7 +70,7 @@ def stored_dtypes(arrays: Arrays, rule: Rule, state: Mapping[str, Any]) -> dict[
             dtypes[name] = arrays.dtype(arrays.local(value)) if arrays.is_array(value) else type(value).__name__
             if dtypes[name] not in FLOATS:
                 raise ValueError(f"its state {slot.key!r} must be an array of floats, not {dtypes[name]}")
-        elif slot.key not in state and f"{slot.key}_codes" in state:
+        elif slot.key not in state and slot.key + CODES in state:
             dtypes[name] = "int8"
     return dtypes
 
@@ -151,7 +152,7 @@ class _Fitting:
         to_code = [name for name in names if program.dtype_of(name) == "int8"]
         target = StateFormat(slots, dict.fromkeys(to_code, "int8"), program.state.precise)
         first_values = {name: float(slots[name].first_value(self._settings)) for name in names if name not in stored}
-        coded = [name for name, slot in slots.items() if f"{slot.key}_codes" in self._old]
+        coded = [name for name, slot in slots.items() if slot.key + CODES in self._old]
         old_format = self._format_of_codes(coded)
         for key in (*(array.key for array in old_format.arrays), *compactable_keys(program)):
             self._new.pop(key, None)
@@ -172,7 +173,7 @@ class _Fitting:
         return held | self._computed(stores, sources, self._weight)
 
     def _format_of_codes(self, names: list[str]) -> StateFormat:
-        precise = {name for name in names if f"{self._slots[name].key}_fine" in self._old}
+        precise = {name for name in names if self._slots[name].key + FINE in self._old}
         return StateFormat(self._slots, dict.fromkeys(names, "int8"), precise)
 
     def _codes_fit(self, coded: list[str], old_format: StateFormat, target: StateFormat) -> bool:

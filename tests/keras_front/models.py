@@ -1,5 +1,7 @@
 """What the checks on one backend share."""
 
+from functools import cache
+
 import keras
 import numpy as np
 import pytest
@@ -14,6 +16,12 @@ if BACKEND == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
+
+
+@cache
+def two_replicas():
+    """There is only one, because each strategy would number its exchanges from the same start."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 def only_on(name):

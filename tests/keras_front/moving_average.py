@@ -5,7 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from keras_front.models import BACKEND, X, Y, fit, model_with, only_on
+from keras_front.models import BACKEND, X, Y, fit, model_with, only_on, two_replicas
 from numpy.testing import assert_allclose, assert_array_equal
 
 import steprule.keras as ours
@@ -108,11 +108,10 @@ def test_state_from_before_averages_had_remainders_loads():
 
 @only_on("tensorflow")
 def test_replicas_average_as_one_device_does():
-    import tensorflow as tf
 
     def build():
         return model_with(ours.SGD(0.05, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=4), "float16")
 
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         mirrored = build()
     assert_allclose(fit(mirrored), fit(build()), atol=2e-3)

@@ -6,7 +6,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from keras_front.models import fit, model_with, only_on
+from keras_front.models import fit, model_with, only_on, two_replicas
 from numpy.testing import assert_allclose, assert_array_equal
 
 import steprule.keras as ours
@@ -178,8 +178,7 @@ def test_torch_takes_the_fused_kernels_for_both_rules():
 
 @only_on("tensorflow")
 def test_mirrored_replicas_match_one_device():
-    import tensorflow as tf
 
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         mirrored = model_with(ours.Muon(0.05))
     assert_allclose(fit(mirrored), fit(model_with(stock.Muon(0.05))), atol=2e-5)

@@ -6,7 +6,7 @@ import pickle
 import keras
 import numpy as np
 import pytest
-from keras_front.models import BACKEND, fit, model_with, only_on
+from keras_front.models import BACKEND, fit, model_with, only_on, two_replicas
 from numpy.testing import assert_allclose, assert_array_equal
 from own_rules import LION
 from random_rules import EDGE_GRADS, EDGE_WEIGHTS, random_rule
@@ -303,7 +303,7 @@ def test_repeated_rows_of_a_sparse_gradient_add_up_in_a_plain_float64_variable()
 
 @only_on("tensorflow")
 def test_mirrored_replicas_match_one_device():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         mirrored = model_with(ours.Nadam(0.05))
     assert_allclose(fit(mirrored), fit(model_with(ours.Nadam(0.05))), atol=1e-5)
 

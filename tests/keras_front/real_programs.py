@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from keras_front.models import BACKEND, fit, model_with, only_on
+from keras_front.models import BACKEND, fit, model_with, only_on, two_replicas
 from numpy.testing import assert_allclose, assert_array_equal
 from omegaconf import OmegaConf
 
@@ -133,9 +133,8 @@ def test_coupled_decay_stays_in_an_overridden_step_and_is_never_applied_twice():
 
 @only_on("tensorflow")
 def test_a_subclass_runs_on_mirrored_replicas():
-    import tensorflow as tf
 
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         mirrored = model_with(slower_biases(ours.AdamW)(0.05, 0.5))
     assert_allclose(fit(mirrored), fit(model_with(slower_biases(stock.AdamW)(0.05, 0.5))), atol=2e-5)
 

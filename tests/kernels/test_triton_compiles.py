@@ -67,7 +67,9 @@ for name, weights, state, part, capability in CASES:
             result = {"case": [name, weights, state, part], "resources": resources(sweep), "wide": [], "needed": []}
             for tile, loop in zip(tiles[:-1], loops):
                 result["wide"].append([wide_bytes(loop, "ld"), wide_bytes(loop, "st")])
-                moved = [sum(ITEM_BYTES[a.dtype] for a in tile.wide if a in some) for some in (each.loads, each.stores)]
+                # Four bytes of 8-bit remainder look like one float.
+                wide = [array for array, size in tile.wide.items() if size >= 8]
+                moved = [sum(ITEM_BYTES[a.dtype] for a in wide if a in some) for some in (each.loads, each.stores)]
                 result["needed"].append([size * tile.length // THREADS for size in moved])
             if not each.has_blocks:
                 result["barriers"] = {tile.name: loop.count("bar.sync") for tile, loop in zip(tiles, loops)}

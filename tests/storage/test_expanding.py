@@ -17,7 +17,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def stepped(name="Adam", dtype=torch.float32, **settings):
     """Its weights have: whole blocks to a row; blocks across columns; too few elements for blocks."""
-    weights = [randn(4, 128, dtype=dtype), randn(50, 100, dtype=dtype).t(), randn(3, dtype=dtype)]
+    weights = [randn(4, 128, dtype=dtype), randn(50, 100, dtype=dtype).t(), randn(1, 3, dtype=dtype)]
     optimizer = getattr(optim, name)(weights, **stateful(name), **settings)
     run(optimizer, 2)
     return optimizer

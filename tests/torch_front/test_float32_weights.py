@@ -65,8 +65,9 @@ def test_the_export_has_the_remainders_and_loads_back_exactly(dtype, state_dtype
 )
 def test_a_run_from_loaded_weights_follows_the_float32_run(name, settings):
     wide, model = layer(), layer(torch.bfloat16, seed=1)
+    listed = optim.muon_groups if name == "Muon" else list
     expected, loading, optimizer = (
-        getattr(optim, name)(each.parameters(), **settings) for each in (wide, model, model)
+        getattr(optim, name)(listed(each.parameters()), **settings) for each in (wide, model, model)
     )
     loading.load_float32_state_dict(model, layer(seed=2).state_dict())
     loading.load_float32_state_dict(model, wide.state_dict())

@@ -112,15 +112,20 @@ class TileMemory:
         """The pointers to a view's elements, their alignment and their mask."""
         arithmetic, builder, spread = self._arithmetic, self._builder, self._arithmetic.spread
         index = builder.add(spread(builder.trunc(self._first, I32)), arithmetic.lane_numbers())
-        addresses = spread(self._bases[array])
+        # A gather takes twice as many 32-bit offsets as addresses.
+        offsets = index.type(None)
         for axis, (extent, stride) in reversed(list(enumerate(self._views[array]))):
             place = index
             if axis:
                 index = self._quotient(place, extent)
                 place = builder.sub(place, builder.mul(index, spread(builder.trunc(extent, I32))))
-            step = builder.mul(stride, I64(ITEM_BYTES[array.dtype]))
-            addresses = builder.add(addresses, builder.mul(builder.zext(place, addresses.type), spread(step)))
-        pointers = builder.inttoptr(addresses, ir.VectorType(_stored_type(array).as_pointer(), arithmetic.lanes))
+            offsets = builder.add(offsets, builder.mul(place, spread(builder.trunc(stride, I32))))
+        pointer = _stored_type(array).as_pointer()
+        pointers = builder.gep(
+            builder.inttoptr(self._bases[array], pointer), [offsets], source_etype=_stored_type(array)
+        )
+        # llvmlite does not know that a vector of offsets gives a vector of pointers.
+        pointers.type = ir.VectorType(pointer, arithmetic.lanes)
         return pointers, I32(1), self._mask or spread(BOOL(1))
 
     def _quotient(self, integers: ir.Value, divisor: ir.Value) -> ir.Value:

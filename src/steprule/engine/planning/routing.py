@@ -104,7 +104,7 @@ def _route_view(route: Route) -> None:
     view, program = route.geometry, route.program
     splits_blocks = program.state_dtype == "int8" and view.run % BLOCK_LENGTH != 0
     by_runs = view.run >= _SHORTEST_RUN and not splits_blocks and not program.uses_axes
-    if route.path == "cpu" and view.run and (by_runs or view.size <= _LARGEST_GATHERED):
+    if route.path == "cpu" and view.run and (by_runs or view.reach <= _LARGEST_GATHERED):
         route.reason, route.view_axes = "a view", () if by_runs else _merged_axes(view)
     else:
         route.path, route.reason = "array", "a view with gaps"

@@ -19,7 +19,8 @@ FORMATS = [
     ("float32", None, 1e-4),
     ("float32", "bfloat16", 0.02),
     ("float16", None, 1e-4),
-    ("bfloat16", "int8", 0.04),
+    # Lion needs the most, because rounding flips a few of its signs.
+    ("bfloat16", "int8", 0.06),
 ]
 
 
@@ -67,14 +68,14 @@ def check():
     from functools import partial
 
     import ml_dtypes  # noqa: F401
-    from recurrences import EXISTS, Recurrence
+    from recurrences import EXISTS, Recurrence, with_eps
     from reducing import CASES
 
     import steprule.numpy as optim
 
     rules = {}
     for name in EXISTS:
-        settings = {"momentum": 0.9} if name == "SGD" else {"eps": 1e-4}
+        settings = {"momentum": 0.9} if name == "SGD" else with_eps(name)
         rules[name] = getattr(optim, name), settings, partial(Recurrence, name, lr=0.01, **settings)
     for name in ("Factored", "Anchored"):
         rule, settings, recurrence = CASES[name]

@@ -38,9 +38,11 @@ def tiles_for(program: Program, each: Pass) -> list[Tile]:
     blocks = elements * THREADS // BLOCK_LENGTH
     wide = {array: min(neighbours * ITEM_BYTES[array.dtype], _WIDEST_ACCESS) for array in arrays}
     tiles = [Tile("aligned", blocks, wide)]
-    # Users' arrays may start anywhere: gradients in a DDP bucket, and weights in a flat buffer.
+    # Users' arrays may start anywhere: gradients in a DDP bucket, and weights in a flat buffer. Their
+    # narrow accesses need more registers, so a thread takes fewer elements. It never takes as few as in the last
+    # tile, because two tiles of one shape would share a layout, at the cost of barriers.
     for name, array in (("loose_grad", program.grad), ("loose_weight", program.weight.visible)):
         if array in wide and len(wide) > 1:
             wide = {other: size for other, size in wide.items() if other != array}
-            tiles.append(Tile(name, blocks, wide))
-    return [*tiles, Tile("rest", (2 if each.has_blocks else 4) * THREADS // BLOCK_LENGTH, {}, masked=True)]
+            tiles.append(Tile(name, max(neighbours, 4) * THREADS // BLOCK_LENGTH, wide))
+    return [*tiles, Tile("rest", 2 * THREADS // BLOCK_LENGTH, {}, masked=True)]

@@ -10,16 +10,17 @@ from typing import NamedTuple
 from steprule.graph.calls import MatrixFunction, find_call, with_result
 from steprule.graph.collapse import collapsed, collapsed_array
 from steprule.graph.functions import maximum, minimum, where
-from steprule.graph.leaves import GRAD_ADDRESS, Array, Control, Stores
+from steprule.graph.leaves import GRAD_ADDRESS, Array, Control, Setting, Stores
 from steprule.graph.passes import Pass, Stage, cut
 from steprule.graph.reductions import as_totals, squares
 from steprule.graph.shapes import ELEMENT, TENSOR
 from steprule.graph.symbols import Symbol, Value, lift, ordered, unspread
 from steprule.rules import Variant
 from steprule.storage.average import AVERAGE_COUNT, AVERAGE_DECAY, AverageFormat
-from steprule.storage.bits import EPSILON, precision_for, with_quick_divisions
+from steprule.storage.bits import EPSILON, precision_for
 from steprule.storage.halves import nearest_float, read_float
 from steprule.storage.noise import Noise
+from steprule.storage.shortcuts import with_shortcuts
 from steprule.storage.state import StateFormat
 from steprule.storage.weights import WeightFormat
 from steprule.table import TableLayout
@@ -251,7 +252,7 @@ class Program:
             stores |= self.average.advance(update.weight) | {AVERAGE_COUNT: AVERAGE_COUNT.load() + 1}
         values = list(stores.values())
         if self.state_dtype == "int8" and self.precision == "float32" and not self.variant.keeps_subnormals:
-            values = with_quick_divisions(values)
+            values = with_shortcuts(values, {Setting("eps", 0).load()} if self.variant.has_positive_eps else set())
         stores = dict(zip(stores, as_totals(values, self.precision), strict=True))
         return collapsed(stores) if self.is_collapsed else stores
 

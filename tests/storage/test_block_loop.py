@@ -8,7 +8,11 @@ import torch
 from support import assert_identical, python, randn, run
 
 import steprule.torch as optim
-from steprule import Rule, Slot, ratio, where
+from steprule import Rule, Slot, ratio, sqrt, where
+from steprule.backends.cpu import launcher
+from steprule.graph.shapes import ELEMENT
+from steprule.graph.symbols import leaf
+from steprule.storage.shortcuts import with_shortcuts
 
 
 def decoded(optimizer):
@@ -62,6 +66,44 @@ def test_shared_noise_leaves_slow_moments_unbiased(state_dtype):
     for key in ("exp_avg", "exp_avg_sq"):
         for side in (gradient > 0, gradient < 0):
             assert (states[0][key] / states[1][key])[side].mean().item() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("zero", [0.0, torch.tensor(0.0)], ids=["number", "tensor"])
+def test_zero_over_zero_stays_guarded_when_eps_is_edited_to_zero(backend, zero):
+    weight = torch.ones(2, 128, device=backend)
+    weight.grad = torch.tensor([0.0, 1.0], device=backend).repeat(2, 64)
+    optimizer = optim.Adam([weight], lr=0.125, state_dtype="int8")
+    optimizer.step()
+    optimizer.param_groups[0]["eps"] = zero
+    optimizer.step()
+    torch.testing.assert_close(weight, 1 - 0.25 * weight.grad, rtol=0, atol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("divisor", "is_guarded"),
+    [
+        (lambda g, eps: sqrt(g) + eps, False),
+        (lambda g, eps: sqrt(g) / sqrt(eps) + eps, False),
+        (lambda g, eps: g + eps, True),
+        (lambda g, eps: -2 * sqrt(g) + eps, True),
+        (lambda g, eps: sqrt(g) - eps, True),
+        (lambda g, eps: sqrt(g) + leaf("other"), True),
+    ],
+)
+def test_only_a_divisor_that_cannot_be_zero_loses_its_guard(divisor, is_guarded):
+    g, eps = leaf("g", ELEMENT), leaf("eps")
+    (quotient,) = with_shortcuts([ratio(g, divisor(g, eps))], {eps})
+    assert quotient.op == ("where" if is_guarded else "quick_div")
+
+
+def test_the_longer_chunks_of_a_large_model_store_the_same(monkeypatch):
+    ends = []
+    for plenty in (1, 1024):
+        monkeypatch.setattr(launcher, "_PLENTY_OF_CHUNKS", plenty)
+        optimizer = optim.AdamW([randn(150_001, dtype=torch.bfloat16)], state_dtype="int8")
+        (weight,) = run(optimizer, 3)
+        ends.append({"weight": weight, **optimizer.state[weight]})
+    assert_identical(*ends)
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="compares x86 processors")

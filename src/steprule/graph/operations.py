@@ -66,6 +66,7 @@ ON_NUMBERS: dict[str, Callable[..., Number]] = {
     "ratio": lambda a, b: a / b if b else 0.0,
     "where": lambda condition, a, b: a if condition else b,
     "flush": lambda x, smallest: 0.0 if abs(x) < smallest else x,
+    # A value that does not fit gives some integer, which differs between back ends.
     "to_int": int,
     "to_real": float,
 }

@@ -173,9 +173,10 @@ class Rule:
         slots = (name for name, slot in self.state.items() if not (slot.when and is_off(settings[slot.when])))
         eps = settings.get("eps")
         keeps_subnormals = isinstance(eps, int | float) and eps < _SMALLEST_EPS_FOR_FLUSHING
+        has_positive_eps = isinstance(eps, int | float) and not keeps_subnormals
         tests = {name: slot.delicate_when for name, slot in self.state.items()} if settings.get("state_dtype") else {}
         delicate = frozenset(name for name, test in tests.items() if test and test(settings))
-        return Variant(self, tuple(fixed.items()), tuple(slots), keeps_subnormals, delicate)
+        return Variant(self, tuple(fixed.items()), tuple(slots), keeps_subnormals, has_positive_eps, delicate)
 
     def _check_declarations(self, settings: Mapping[str, Any]) -> None:
         if unknown := self.ranges.keys() - self.numbers.keys():

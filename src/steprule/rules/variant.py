@@ -46,6 +46,8 @@ class Variant:
     fixed: tuple[tuple[str, object], ...]
     switched_on: tuple[str, ...]
     keeps_subnormals: bool = False
+    # Whether `eps` is known to be far above the subnormal numbers. One that is an array is not.
+    has_positive_eps: bool = False
     # The slots that compact state must hold with more care under these settings.
     delicate: frozenset[str] = frozenset()
     ndim: int = 2

@@ -1,10 +1,6 @@
 """The dtypes that arrays are stored in, and the bit operations that formats are made of."""
 
-from collections.abc import Iterable
-
-from steprule.graph.functions import where
-from steprule.graph.shapes import ELEMENT
-from steprule.graph.symbols import Symbol, Value, apply, ordered, with_args
+from steprule.graph.symbols import Symbol, Value, apply
 
 HALVES = ("bfloat16", "float16")
 ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int16": 2, "int8": 1, "uint8": 1}
@@ -34,20 +30,6 @@ def to_int(x: Symbol) -> Symbol:
 
 def to_real(n: Symbol) -> Symbol:
     return apply("to_real", n)
-
-
-def with_quick_divisions(values: Iterable[Symbol]) -> list[Symbol]:
-    """For float32 arithmetic on state that is far coarser than that. `ratio` takes a subnormal divisor for zero."""
-    values, new = list(values), dict[Symbol, Symbol]()
-    for symbol in ordered(values):
-        args = [new[arg] for arg in symbol.args]
-        if symbol.op == "div" and args[1].varies is ELEMENT:
-            new[symbol] = apply("quick_div", *args)
-        elif symbol.op == "ratio" and args[1].varies is ELEMENT:
-            new[symbol] = where(abs(args[1]) < SMALLEST_NORMAL["float32"], 0, apply("quick_div", *args))
-        else:
-            new[symbol] = with_args(symbol, args)
-    return [new[value] for value in values]
 
 
 def flush(x: Symbol, dtype: str = "float32") -> Symbol:

@@ -58,9 +58,11 @@ class Linear:
         return to_real(self.codes.load()) * self.scale.load()
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
-        value = _finite_or_zero(value)
+        """A value that is not finite gets some code. Either its root is zero, or it has ruined its weight already."""
+        # Such a value must not reach the block's scale. An octave higher, its bits wrap below zero.
+        largest = maximum(_block_max(size_bits(value) + OCTAVE) - OCTAVE, 0)
         # Just under 127, so that rounding up cannot overflow.
-        scale = from_bits(_block_max(size_bits(value))) * (1 / 126.99)
+        scale = from_bits(largest) * (1 / 126.99)
         # The level is formed with 16 bits of fraction, so that rounding it is an addition of integers.
         parts = 2.0 ** (16 + (_FINE_BITS if self.fine else 0))
         level = (to_int(value * (parts / maximum(scale, _LEAST_SCALE))) + noise.bits(16)) >> 16
@@ -113,9 +115,12 @@ class _Logarithmic:
         self.top, self.spacing = Array(f"{key}_top", "float32", BLOCK), Array(f"{key}_spacing", "float32", BLOCK)
         self.arrays: tuple[Array, ...] = (self.codes, self.top, self.spacing)
 
-    def _bits_at(self, level: Symbol) -> Symbol:
-        spacing = to_int(self.spacing.load())
-        return level * spacing + (to_bits(self.top.load()) - self.levels * spacing)
+    def _step(self) -> Symbol:
+        return to_int(self.spacing.load())
+
+    def _bottom(self) -> Symbol:
+        """The bits at level 0."""
+        return to_bits(self.top.load()) - self.levels * self._step()
 
     def _scales(self, top: Symbol, spacing: Symbol) -> Stores:
         return {self.top: from_bits(top), self.spacing: to_real(spacing)}
@@ -133,7 +138,7 @@ class SignedLogarithmic(_Logarithmic):
 
     def read(self) -> Symbol:
         codes = self.codes.load()
-        size = where(codes == 0, 0, from_bits(self._bits_at(maximum(codes, -codes))))
+        size = where(codes == 0, 0, from_bits(maximum(codes, -codes) * self._step() + self._bottom()))
         return where(codes < 0, -size, size)
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
@@ -174,14 +179,16 @@ class UnsignedLogarithmic(_Logarithmic):
             self.arrays += (self.fine,)
 
     def read(self) -> Symbol:
-        bits = self._bits_at(self.codes.load())
+        codes = self.codes.load()
+        bottom = self._bottom()
         if self.fine:
-            bits += self.fine.load() * (to_int(self.spacing.load()) >> _FINE_BITS)
-        return from_bits(where(self.codes.load() == 0, 0, bits))
+            bottom += self.fine.load() * (self._step() >> _FINE_BITS)
+        return from_bits(codes * self._step() + where(codes == 0, 0, bottom))
 
     def write(self, value: Symbol, noise: Noise) -> Stores:
         bits, grid, offset = self._place(value, noise)
-        level = where(bits < self.least, 0, (bits - grid.bottom + offset) >> (grid.shift - self._fine_bits))
+        # The offset and the bottom have no bit in common, and `|` shares an instruction with the offset's `&`.
+        level = where(bits < self.least, 0, (bits + (offset | -grid.bottom)) >> (grid.shift - self._fine_bits))
         return _split(level, self.codes, self.fine) | self._scales(grid.top, grid.spacing)
 
     def rounded(self, value: Symbol, noise: Noise) -> Symbol:

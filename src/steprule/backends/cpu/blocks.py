@@ -5,6 +5,8 @@ into phases at its block maxima. Each phase computes the values of a batch of bl
 and then loops over the batch's elements. Buffers on the stack carry values from one of these to the next.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -13,16 +15,22 @@ from numba.core import cgutils
 from steprule.backends.cpu.arithmetic import BOOL, Arithmetic
 from steprule.backends.cpu.memory import TileMemory
 from steprule.backends.cpu.native import I32, I64
-from steprule.graph.leaves import Stores
+from steprule.graph.leaves import Array, Stores
 from steprule.graph.passes import Pass
 from steprule.graph.shapes import BLOCK, Varies
-from steprule.graph.symbols import Symbol
+from steprule.graph.symbols import Symbol, ordered
+from steprule.storage.bits import ITEM_BYTES
 from steprule.storage.blocks import BLOCK_LENGTH
 
-BATCH_BLOCKS = 16
-BATCH_LENGTH = BATCH_BLOCKS * BLOCK_LENGTH
+# A batch covers this much of the weight. With more, its buffers and arrays would not fit in the first cache.
+_BATCH_BYTES = 4096
 # A block's maximum is kept as this many candidates, until the whole batch's are reduced together.
 _CANDIDATES = 16
+
+
+def batch_length(weight: Array) -> int:
+    """In elements."""
+    return _BATCH_BYTES // ITEM_BYTES[weight.dtype]
 
 
 class Work(NamedTuple):
@@ -32,6 +40,10 @@ class Work(NamedTuple):
     stores: Stores
     totals: Stores
     maxima: list[Symbol]
+
+    @property
+    def outputs(self) -> list[Symbol]:
+        return [*self.stores.values(), *self.totals.values(), *(symbol.args[0] for symbol in self.maxima)]
 
 
 class Phase(NamedTuple):
@@ -43,105 +55,99 @@ class Phase(NamedTuple):
 
 
 def phases_of(each: Pass) -> list[Phase]:
-    """Only the last phase stores or adds up, so every load sees the old value."""
-    numbers = _phase_numbers(each)
-    phases = [Phase(Work([], {}, {}, []), Work([], {}, {}, [])) for _ in range(max(numbers.values()) + 1)]
+    """A value is computed in the first phase that needs it. Only the last stores, so every load sees the old value."""
+    # How many block maxima must be found, one after another, before a value can be computed.
+    waits: dict[Symbol, int] = {}
     for symbol in each.body:
-        phases[numbers[symbol]].work_for(symbol.varies).body.append(symbol)
+        waits[symbol] = max((waits.get(arg, 0) for arg in symbol.args), default=0) + (symbol.op == "block_max")
+    phases = [Phase(Work([], {}, {}, []), Work([], {}, {}, [])) for _ in range(max(waits.values()) + 1)]
+    for symbol in each.body:
         if symbol.op == "block_max":
-            phases[numbers.get(symbol.args[0], 0)].for_elements.maxima.append(symbol)
+            phases[waits[symbol] - 1].for_elements.maxima.append(symbol)
     for array, value in each.stores.items():
         phases[-1].work_for(array.varies).stores[array] = value
     phases[-1].for_elements.totals.update(each.totals)
+
+    done: set[Symbol] = set()
+    for phase in phases:
+        for symbol in ordered((value for work in phase for value in work.outputs), stop_at=done):
+            if symbol.varies and symbol not in done:
+                phase.work_for(symbol.varies).body.append(symbol)
+        done.update(*(work.body for work in phase))
     return phases
-
-
-def _phase_numbers(each: Pass) -> dict[Symbol, int]:
-    """Loads come as late as they can, and the rest as soon as its arguments are there, so that little is carried.
-
-    A comparison comes late too, because its bits are slow to carry.
-    """
-
-    def as_early_as_possible(floors: dict[Symbol, int]) -> dict[Symbol, int]:
-        numbers: dict[Symbol, int] = {}
-        for symbol in each.body:
-            ready = max((numbers.get(arg, 0) for arg in symbol.args), default=0) + (symbol.op == "block_max")
-            numbers[symbol] = max(ready, floors.get(symbol, 0))
-        return numbers
-
-    latest = dict.fromkeys(each.body, max(as_early_as_possible({}).values()))
-    for symbol in reversed(each.body):
-        for arg in latest.keys() & set(symbol.args):
-            latest[arg] = min(latest[arg], latest[symbol] - (symbol.op == "block_max"))
-    late = [symbol for symbol in each.body if symbol.op == "leaf" or symbol.kind == "bool"]
-    return as_early_as_possible({symbol: latest[symbol] for symbol in late})
 
 
 def _needed_by(work: Work) -> list[Symbol]:
     """The values of blocks and elements that it does not compute itself."""
     args = (arg for symbol in work.body if symbol.op != "block_max" for arg in symbol.args)
-    used, own = dict.fromkeys([*args, *work.stores.values(), *work.totals.values()]), set(work.body)
+    used, own = dict.fromkeys([*args, *work.outputs]), set(work.body)
     return [symbol for symbol in used if symbol.varies and symbol not in own]
 
 
 class Batch:
-    """The buffers for the batch of blocks that begins at element `start`."""
+    """The buffers for a batch of blocks. `start` is the first element of the batch that they hold just now."""
 
-    def __init__(self, outside: Arithmetic, phases: list[Phase], start: ir.Value) -> None:
-        self._builder, self._start = outside.builder, start
+    def __init__(self, outside: Arithmetic, phases: list[Phase], length: int) -> None:
+        self.blocks = length // BLOCK_LENGTH
+        self._builder, self.start = outside.builder, I64(0)
         works = [work for phase in phases for work in phase]
         # Vectors of bits are packed in memory, so a comparison is kept as an integer.
         types = {**outside.types, "bool": I32}
         self._buffers = {
-            symbol: self._buffer(types[symbol.kind], BATCH_BLOCKS if symbol.varies is BLOCK else BATCH_LENGTH)
+            symbol: self._buffer(types[symbol.kind], self.blocks if symbol.varies is BLOCK else length)
             for symbol in dict.fromkeys(symbol for work in works for symbol in _needed_by(work))
         }
         maxima = (symbol for work in works for symbol in work.maxima)
-        self._candidates = {symbol: self._buffer(I32, BATCH_BLOCKS * _CANDIDATES) for symbol in maxima}
+        self._candidates = {symbol: self._buffer(I32, self.blocks * _CANDIDATES) for symbol in maxima}
+        self._largest: dict[Symbol, ir.AllocaInstr] = {}
         for buffer in self._candidates.values():
-            self._store(ir.VectorType(I32, BATCH_BLOCKS * _CANDIDATES)(None), buffer, I64(0))
+            self._store(ir.VectorType(I32, self.blocks * _CANDIDATES)(None), buffer, I64(0))
 
     def run_for_blocks(self, work: Work, arithmetic: Arithmetic, memory: TileMemory, ahead: ir.Value) -> None:
         """`arithmetic` has a lane for each block. `ahead` counts elements."""
         for symbol in _needed_by(work):
-            self._recall(symbol, arithmetic, I64(0), BATCH_BLOCKS)
+            self._recall(symbol, arithmetic, I64(0), self.blocks)
         for symbol in work.body:
             if symbol.op == "leaf":
                 memory.prefetch(symbol.detail, self._builder.udiv(ahead, I64(BLOCK_LENGTH)))
                 arithmetic.values[symbol] = memory.load(symbol.detail)
             elif symbol.op == "block_max":
-                candidates = self._load(self._candidates[symbol], I64(0), BATCH_BLOCKS * _CANDIDATES)
-                arithmetic.values[symbol] = arithmetic.largest_of_neighbours(candidates, BATCH_BLOCKS)
+                candidates = self._load(self._candidates[symbol], I64(0), self.blocks * _CANDIDATES)
+                arithmetic.values[symbol] = arithmetic.largest_of_neighbours(candidates, self.blocks)
             else:
                 arithmetic.emit(symbol)
         self._keep(work, arithmetic, I64(0))
         for array, value in work.stores.items():
             memory.store(array, value)
 
-    def begin_tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value) -> None:
-        element, block = self._place_of(first)
+    @contextmanager
+    def block(self, work: Work, arithmetic: Arithmetic, first: ir.Value) -> Iterator[None]:
+        """Around the loop over a block's tiles. `arithmetic` learns the block's values."""
+        builder = self._builder
+        block = builder.udiv(builder.sub(first, self.start), I64(BLOCK_LENGTH))
         for symbol in _needed_by(work):
             if symbol.varies is BLOCK:
                 self._recall(symbol, arithmetic, block, None)
-            else:
-                self._recall(symbol, arithmetic, element, arithmetic.lanes)
+        zeros = ir.VectorType(I32, _CANDIDATES)(None)
+        self._largest = {symbol: cgutils.alloca_once_value(builder, zeros) for symbol in work.maxima}
+        yield
+        for symbol, largest in self._largest.items():
+            self._store(builder.load(largest), self._candidates[symbol], builder.mul(block, I64(_CANDIDATES)))
+
+    def begin_tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value) -> None:
+        for symbol in _needed_by(work):
+            if symbol.varies is not BLOCK:
+                self._recall(symbol, arithmetic, self._builder.sub(first, self.start), arithmetic.lanes)
 
     def end_tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value) -> None:
-        element, block = self._place_of(first)
-        self._keep(work, arithmetic, element)
-        at = self._builder.mul(block, I64(_CANDIDATES))
-        for symbol in work.maxima:
-            largest = self._load(self._candidates[symbol], at, _CANDIDATES)
+        self._keep(work, arithmetic, self._builder.sub(first, self.start))
+        for symbol, place in self._largest.items():
+            largest = self._builder.load(place)
             values = arithmetic.masked(arithmetic.get(symbol.args[0], as_vector=True))
             for lane in range(0, arithmetic.lanes, _CANDIDATES):
                 part = arithmetic.picked(values, range(lane, lane + _CANDIDATES))
                 largest = arithmetic.call("smax", largest.type, largest, part)
-            self._store(largest, self._candidates[symbol], at)
-
-    def _place_of(self, first: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """A tile's first element and its block, counted from the start of the batch."""
-        element = self._builder.sub(first, self._start)
-        return element, self._builder.udiv(element, I64(BLOCK_LENGTH))
+            self._builder.store(largest, place)
 
     def _keep(self, work: Work, arithmetic: Arithmetic, at: ir.Value) -> None:
         for symbol in work.body:

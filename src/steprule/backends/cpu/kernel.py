@@ -13,10 +13,10 @@ from numba.extending import intrinsic
 from steprule.backends.chunks import GRAD_SHIFT, SPILL, START, STOP, WEIGHT_SHIFT
 from steprule.backends.cpu.arithmetic import DOUBLE, REALS, Arithmetic
 from steprule.backends.cpu.axes import axis_helpers
-from steprule.backends.cpu.blocks import BATCH_BLOCKS, BATCH_LENGTH, Batch, Work, phases_of
+from steprule.backends.cpu.blocks import Batch, Work, batch_length, phases_of
 from steprule.backends.cpu.memory import TileMemory
-from steprule.backends.cpu.native import I32, I64
-from steprule.backends.cpu.permutes import Permutes, has_byte_permutes
+from steprule.backends.cpu.native import I32, I64, has_feature
+from steprule.backends.cpu.permutes import Permutes
 from steprule.graph.leaves import INDEX, Array, Control, Setting
 from steprule.graph.passes import Pass
 from steprule.graph.symbols import Symbol
@@ -24,10 +24,7 @@ from steprule.storage.bits import ITEM_BYTES
 from steprule.storage.blocks import BLOCK_LENGTH
 from steprule.table import TableLayout, length_of, stride_of
 
-LANES = 32
 PREFETCH_ELEMENTS = 512
-# Arrays of 8-bit codes are used up sooner.
-PREFETCH_CODES = 2048
 # A pass with axes works through a chunk in pieces, whose buffers stay in the first cache.
 PIECE_LENGTH = 1024
 
@@ -76,6 +73,14 @@ def _compile(emit: Callable[..., ir.Value]) -> CFunc:
     return numba.cfunc(signature)(lambda a, b, c, d: body(a, b, c, d))
 
 
+def _lanes(each: Pass) -> int:
+    """The elements in a tile. More than two registers for each value would spill.
+
+    The lanes decide the order of a total's terms, in which replicas on unlike processors must agree.
+    """
+    return 32 if has_feature("avx512f") or each.tensor_totals else 16
+
+
 class _Emitter:
     """Emits the body of one of a kernel's functions."""
 
@@ -119,7 +124,7 @@ class _Emitter:
 
     def sweep(self, scalars: ir.Value, chunk: ir.Value, totals: ir.Value) -> ir.Value:
         builder, each, real = self.builder, self.each, REALS[self.precision]
-        self.outside = Arithmetic(builder, real, LANES)
+        self.outside = Arithmetic(builder, real, _lanes(each))
         for column, symbol in enumerate(each.scalars):
             self.outside.values[symbol] = builder.load(self._cell(scalars, column, self.outside.types[symbol.kind]))
         cells = [builder.load(self._cell(scalars, len(each.scalars) + at)) for at in range(2 * self.view_ndim)]
@@ -129,9 +134,9 @@ class _Emitter:
             self.bases[array] = builder.add(self.bases[array], builder.load(self._cell(chunk, shift)))
         start, stop = (builder.load(self._cell(chunk, column)) for column in (START, STOP))
         # What follows a short chunk, such as a sparse row, is seldom the next thing needed.
-        ahead = I64(PREFETCH_CODES if each.has_blocks else PREFETCH_ELEMENTS)
+        ahead = I64(batch_length(self.weight) if each.has_blocks else PREFETCH_ELEMENTS)
         self.ahead = builder.select(builder.icmp_signed(">", builder.sub(stop, start), ahead), ahead, I64(0))
-        self.permutes = Permutes(builder, builder.lshr(start, I64(63))) if has_byte_permutes() else None
+        self.permutes = Permutes(builder, builder.lshr(start, I64(63))) if has_feature("avx512vbmi") else None
         zeros = ir.VectorType(real, self.outside.lanes)(None)
         self.lane_sums = {array: cgutils.alloca_once_value(builder, zeros) for array in each.tensor_totals}
 
@@ -177,25 +182,43 @@ class _Emitter:
         if not each.has_blocks:
             self._loop_over_tiles(Work(each.body, each.stores, each.totals, []), start, stop)
             return
-        phases = phases_of(each)
-        with cgutils.for_range_slice(builder, start, stop, I64(BATCH_LENGTH)) as (first, _):
-            end = self.outside.call("smin", I64, builder.add(first, I64(BATCH_LENGTH)), stop)
+        phases, length = phases_of(each), batch_length(self.weight)
+        batch = Batch(self.outside, phases, length)
+        with cgutils.for_range_slice(builder, start, stop, I64(length)) as (first, _):
+            end = self.outside.call("smin", I64, builder.add(first, I64(length)), stop)
             blocks = builder.udiv(builder.add(builder.sub(end, first), I64(BLOCK_LENGTH - 1)), I64(BLOCK_LENGTH))
-            batch = Batch(self.outside, phases, first)
+            batch.start = first
             for phase in phases:
-                arithmetic = self._arithmetic(BATCH_BLOCKS, blocks)
+                arithmetic = self._arithmetic(batch.blocks, blocks)
                 memory = TileMemory(arithmetic, self.bases, {}, builder.udiv(first, I64(BLOCK_LENGTH)))
                 batch.run_for_blocks(phase.for_blocks, arithmetic, memory, self.ahead)
-                self._loop_over_tiles(phase.for_elements, first, end, batch)
+                self._loop_over_blocks(phase.for_elements, first, end, batch)
 
-    def _loop_over_tiles(self, work: Work, start: ir.Value, stop: ir.Value, batch: Batch | None = None) -> None:
-        builder = self.builder
-        left_over = builder.and_(builder.sub(stop, start), I64(LANES - 1))
+    def _loop_over_tiles(self, work: Work, start: ir.Value, stop: ir.Value) -> None:
+        builder, lanes = self.builder, self.outside.lanes
+        left_over = builder.and_(builder.sub(stop, start), I64(lanes - 1))
         tail = builder.sub(stop, left_over)
-        with cgutils.for_range_slice(builder, start, tail, I64(LANES)) as (first, _):
-            self._tile(work, self._arithmetic(LANES), first, batch)
+        with cgutils.for_range_slice(builder, start, tail, I64(lanes)) as (first, _):
+            self._tile(work, self._arithmetic(lanes), first)
         with builder.if_then(builder.icmp_signed(">", left_over, I64(0))):
-            self._tile(work, self._arithmetic(LANES, left_over), tail, batch)
+            self._tile(work, self._arithmetic(lanes, left_over), tail)
+
+    def _loop_over_blocks(self, work: Work, start: ir.Value, stop: ir.Value, batch: Batch) -> None:
+        """A block's own values and maxima stay in registers while its tiles are stepped."""
+        builder, lanes = self.builder, self.outside.lanes
+        tail = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(BLOCK_LENGTH - 1)))
+        with (
+            cgutils.for_range_slice(builder, start, tail, I64(BLOCK_LENGTH)) as (first, _),
+            batch.block(work, self.outside, first),
+            cgutils.for_range_slice(builder, I64(0), I64(BLOCK_LENGTH), I64(lanes)) as (offset, _),
+        ):
+            self._tile(work, self._arithmetic(lanes), builder.add(first, offset), batch)
+        with (
+            builder.if_then(builder.icmp_signed("<", tail, stop)),
+            batch.block(work, self.outside, tail),
+            cgutils.for_range_slice(builder, tail, stop, I64(lanes)) as (first, _),
+        ):
+            self._tile(work, self._arithmetic(lanes, builder.sub(stop, first)), first, batch)
 
     def _arithmetic(self, lanes: int, in_use: ir.Value | None = None) -> Arithmetic:
         """It knows the tensor's scalars. Lanes from `in_use` on are masked."""
@@ -206,7 +229,7 @@ class _Emitter:
             arithmetic.mask = self.builder.icmp_signed("<", arithmetic.lane_numbers(), count)
         return arithmetic
 
-    def _tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value, batch: Batch | None) -> None:
+    def _tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value, batch: Batch | None = None) -> None:
         builder, memory = self.builder, TileMemory(arithmetic, self.bases, self.views, first, self.permutes)
         if batch:
             batch.begin_tile(work, arithmetic, first)

@@ -19,6 +19,8 @@ from steprule.storage.blocks import BLOCK_LENGTH
 from steprule.table import GROUP, count_of, stride_of
 
 CHUNK_LENGTH = 16384
+# With this many, longer chunks still keep every thread busy. A total's chunks never change, as they decide its order.
+_PLENTY_OF_CHUNKS = 1024
 # Reaching a chunk takes about as long as stepping this many elements.
 _CHUNK_COST = 32
 # A chunk may spill a whole row of totals, so it takes enough rows to make that a small part of its work. This number
@@ -111,6 +113,8 @@ class CpuLauncher:
         if each.domain is ELEMENT and self._element_chunks is not None:
             return self._element_chunks
         counts = self._facts(count_of(each.domain))
+        if not each.totals and counts.sum() >= _PLENTY_OF_CHUNKS * CHUNK_LENGTH:
+            return cut(counts, 4 * CHUNK_LENGTH)
         if not each.axis_totals:
             return cut(counts, CHUNK_LENGTH)
         return cut(counts, np.maximum(CHUNK_LENGTH, _ROWS_FOR_A_SPILL * self._spill_lengths(each)))

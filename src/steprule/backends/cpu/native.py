@@ -14,6 +14,7 @@ import platformdirs
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from steprule.backends import chunks
@@ -22,6 +23,13 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 FLUSH_TO_ZERO = 0x8000
 _IS_X86 = binding.get_process_triple().startswith("x86_64")
 _cache_lock = threading.Lock()
+
+
+@cache
+def has_feature(name: str) -> bool:
+    """Of the processor that Numba compiles for, which `NUMBA_CPU_FEATURES` may set."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return f"+{name}" in features.split(",")
 
 
 @cache

@@ -1,23 +1,13 @@
 """Widens and narrows integers with the byte permutes of AVX-512, which do a shift by whole bytes at the same time."""
 
-from functools import cache
-
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from steprule.backends.cpu.native import I32
 
 _BYTE = ir.IntType(8)
 _REGISTER_BYTES = 64
 _REGISTER = ir.VectorType(_BYTE, _REGISTER_BYTES)
-
-
-@cache
-def has_byte_permutes() -> bool:
-    """Of the processor that Numba compiles for, which `NUMBA_CPU_FEATURES` may set."""
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return "+avx512vbmi" in features.split(",")
 
 
 class Permutes:

@@ -1,5 +1,6 @@
 """Threads, forks, interrupts and the disk cache."""
 
+import gc
 import os
 import signal
 import sys
@@ -218,3 +219,17 @@ def test_training_does_not_import_torchs_compiler():
     print("torch._dynamo" in sys.modules, weight[0] < 0)
     """
     assert python(program).split() == ["False", "tensor(True)"]
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_compiling_collects_no_garbage_and_leaves_the_collector_as_it_was(monkeypatch, is_enabled):
+    seen, prepare = [], kernel._Emitter.prepare
+    monkeypatch.setattr(kernel, "_kernels", {})
+    monkeypatch.setattr(kernel._Emitter, "prepare", lambda *args: seen.append(gc.isenabled()) or prepare(*args))
+    if not is_enabled:
+        gc.disable()
+    try:
+        run(optim.SGD([torch.zeros(3)]), 1)
+        assert (seen, gc.isenabled()) == ([False], is_enabled)
+    finally:
+        gc.enable()

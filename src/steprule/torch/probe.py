@@ -58,7 +58,8 @@ def _describe(tensor: int, context: int, address: int, written: int) -> int:
         return UNUSABLE
     dtype, axes = _get(context, _DTYPE, handle, out), _get(context, _DIM, handle, out)
     sizes, strides = _get(context, _SIZES, handle, out), _get(context, _STRIDES, handle, out)
-    if not 0 <= dtype < _CODES or min(axes, sizes, strides) < 0:
+    # `min` and `in` are slow to compile.
+    if not 0 <= dtype < _CODES or (axes | sizes | strides) < 0:
         return UNUSABLE
     empty, reach, steps = False, 1, 0
     for axis in range(axes):
@@ -71,7 +72,7 @@ def _describe(tensor: int, context: int, address: int, written: int) -> int:
     else:
         layout, data = mix(layout, steps), _get(context, _DATA, handle, out)
         needed = (_get(context, _OFFSET, handle, out) + reach) * peek64(context + 8 * (_ITEM_BYTES + dtype))
-        if data in (0, -1) or _get(context, _ROOM, handle, out) < needed:
+        if -1 <= data <= 0 or _get(context, _ROOM, handle, out) < needed:
             return UNUSABLE
         poke64(address, data)
     return (layout & ~DTYPE_BITS) | (dtype + 1)

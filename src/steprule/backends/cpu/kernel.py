@@ -15,7 +15,7 @@ from steprule.backends.cpu.arithmetic import DOUBLE, REALS, Arithmetic
 from steprule.backends.cpu.axes import axis_helpers
 from steprule.backends.cpu.blocks import Batch, Work, batch_length, phases_of
 from steprule.backends.cpu.memory import TileMemory
-from steprule.backends.cpu.native import I32, I64, has_feature
+from steprule.backends.cpu.native import I32, I64, collector_paused, has_feature
 from steprule.backends.cpu.permutes import Permutes
 from steprule.graph.leaves import INDEX, Array, Control, Setting
 from steprule.graph.passes import Pass
@@ -63,6 +63,7 @@ def compile_pass(each: Pass, layout: TableLayout, precision: str, view_ndim: int
     return _kernels[key]
 
 
+@collector_paused()
 def _compile(emit: Callable[..., ir.Value]) -> CFunc:
     signature = types.int64(types.int64, types.int64, types.int64, types.int64)
 

@@ -1,10 +1,12 @@
 """Numba plumbing: raw memory, calls by address, and a disk cache that can be missing or damaged."""
 
+import gc
 import hashlib
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -51,6 +53,19 @@ def cache_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Numba makes enough objects to set off full collections, each of which takes 0.1 s once torch is imported."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def compile_cached(decorator: Callable[..., Any], signature: Any, function: Callable[..., Any], **options: Any) -> Any:
     """For the few functions that do not depend on a rule. Kernels never reach the disk, so none can go stale."""
     folder = cache_folder()

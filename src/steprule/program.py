@@ -96,7 +96,7 @@ class Program:
     average_dtype: str | None = None
     stochastic_weight: bool = False
 
-    @property
+    @cached_property
     def precision(self) -> str:
         """The dtype of the arithmetic on elements."""
         return precision_for(self.weight_dtype)
@@ -158,7 +158,7 @@ class Program:
         narrow = self.has_bfloat16 and call.detail.allows_bfloat16 and self.precision == "float32"
         return MatrixCall(call.detail, Array("matrix", "bfloat16" if narrow else self.precision))
 
-    @property
+    @cached_property
     def hides_step(self) -> bool:
         """Whether the count is kept out of the user's state, where torch's SGD has none.
 

@@ -8,6 +8,7 @@ from support import randn
 import steprule.torch as optim
 from steprule.backends.cpu import kernel, launcher
 from steprule.engine.planning import planner
+from steprule.engine.planning.fused_batch import FusedBatch
 
 
 @pytest.fixture
@@ -58,6 +59,21 @@ def test_tensors_that_look_alike_are_examined_once(routed):
         step_a_few(params, optimizer, step)
     # Two groups, each with and without state.
     assert 2 <= len(routed) <= 4
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+def test_tensors_of_one_shape_that_take_turns_share_a_launcher(monkeypatch, name):
+    made, make_launcher = [], FusedBatch._make_launcher
+    monkeypatch.setattr(FusedBatch, "_make_launcher", lambda batch: made.append(batch) or make_launcher(batch))
+    ends = []
+    for library in (optim, torch.optim):
+        params = [randn(3, 4, dtype=torch.float64, seed=at) for at in range(200)]
+        optimizer = getattr(library, name)([{"params": params[:70]}, {"params": params[70:], "lr": 0.03}])
+        for step in range(15):
+            step_a_few(params, optimizer, step)
+        ends.append(params)
+    torch.testing.assert_close(*ends)
+    assert len(made) == 1
 
 
 def test_an_error_names_the_place_among_all_parameters():

@@ -1,7 +1,7 @@
 """The order of a step: check, accumulate, measure the norm, update."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress, count, islice, repeat
+from itertools import repeat
 from operator import is_not
 from typing import Any
 
@@ -133,8 +133,9 @@ class Engine:
     def _without_idle_majority(self, inputs: StepInputs) -> StepInputs:
         """If few parameters have a gradient, as in a sparse mixture of experts, the step looks at those alone."""
         most = len(inputs.params) // _FEW
-        with_gradient = compress(count(), map(is_not, inputs.grads, repeat(None)))
-        positions = list(islice(with_gradient, most + 1))
+        if all(map(is_not, inputs.grads[: most + 1], repeat(None))):
+            return inputs
+        positions = self.host.devices.probe().present(inputs.grads)
         if not 0 < len(positions) <= most:
             return inputs
         # Another process might decide otherwise, and would then wait for totals that this one never sends.
@@ -143,16 +144,14 @@ class Engine:
     def _bound_plan(self, inputs: StepInputs) -> Plan:
         """The last step's plan if it still holds, or else a new one."""
         plan, self.plan = self.plan, None
-        if plan and not plan.is_for(self.groups, inputs):
-            plan = None
-        if not (plan and plan.bind(inputs)):
+        if not (plan and plan.is_for(self.groups, inputs) and plan.bind(inputs)):
             first = inputs.groups[0]
             if first["accumulate"] == 1 and first.get(PENDING):
                 raise ValueError(
                     "accumulate=1 would drop the batches of the open window: call flush() before you set it"
                 )
             try:
-                plan = self.planner.plan(inputs, plan.unchanged_entries(inputs) if plan else {})
+                plan = self.planner.plan(inputs, plan)
             except BaseException:
                 self.planner.remove_created(inputs.state)
                 raise

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from operator import call, itemgetter, methodcaller
+from operator import call, itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,7 @@ from steprule.rules import Rule, Variant
 from steprule.rules.settings import ANY, check_setting, is_off
 from steprule.storage.average import AVERAGE_DECAY
 
-_get_rate, _get_rule_name = itemgetter("lr"), methodcaller("get", RULE)
-_get_ema_decay, _get_rounding = methodcaller("get", EMA_DECAY), methodcaller("get", ROUNDING)
+_get_rate = itemgetter("lr")
 # Every rule's first number is `lr`.
 _RATE_COLUMN = 0
 
@@ -55,8 +54,7 @@ class GroupTable:
     def __init__(self, rule: Rule, devices: Devices, defaults: Mapping[str, Any]) -> None:
         self._rule, self._is_on_device, self._defaults = rule, devices.is_on_device, defaults
         self._own_reader = _Reader(rule, defaults)
-        self._rule_names: list[object] = []
-        self._roundings: list[object] = []
+        self._structure: list[tuple[object, object]] = []
         self._getters: list[Callable[[Group], tuple[object, ...]]] = []
         self._of_other_rules: list[int] = []
         self._readers: list[_Reader] = []
@@ -72,7 +70,7 @@ class GroupTable:
         self.variants: dict[int, Variant] = {}
         self._last_rates: list[object] = [_REREAD] * count
         self._last_others: list[tuple[object, ...]] = [()] * count
-        self._last_ema_decays: list[object] = [None] * count
+        self._last_optional: list[tuple[object, object, object]] = []
         # The indices of the groups that keep a moving average.
         self.averaged: set[int] = set()
         # It is replaced whenever something changes that a plan depends on.
@@ -91,14 +89,11 @@ class GroupTable:
 
     def refresh(self, groups: Sequence[Group]) -> None:
         """Raises for a bad setting."""
-        rule_names = list(map(_get_rule_name, groups))
-        if rule_names != self._rule_names:
-            self._choose_readers(groups)
-            self._rule_names = rule_names
-        roundings = list(map(_get_rounding, groups))
-        if roundings != self._roundings:
-            self.reset(len(groups))
-            self._roundings = roundings
+        # These three are in a group only if they were given.
+        optional = [(group.get(RULE), group.get(ROUNDING), group.get(EMA_DECAY)) for group in groups]
+        has_new_optional = self._last_optional != optional
+        if has_new_optional:
+            self._follow_structure(groups, [(rule_name, rounding) for rule_name, rounding, _ in optional])
         for at in self._of_other_rules:
             follow_cycled_momentum(groups[at], self._readers[at].rule, self._rule)
         try:
@@ -111,8 +106,17 @@ class GroupTable:
             self._read_others(at, others[at], groups)
         if self._last_rates != rates:
             self._read_rates(rates)
-        if self._last_ema_decays != list(map(_get_ema_decay, groups)):
+        if has_new_optional:
             self._read_ema_decays(groups)
+            self._last_optional = [(rule_name, rounding, _remembered(decay)) for rule_name, rounding, decay in optional]
+
+    def _follow_structure(self, groups: Sequence[Group], structure: list[tuple[object, object]]) -> None:
+        """`structure` has each group's rule and rounding."""
+        # If a setting is refused, all must be read again.
+        self._last_optional = []
+        if structure != self._structure:
+            self._choose_readers(groups)
+            self._structure = structure
 
     def _choose_readers(self, groups: Sequence[Group]) -> None:
         readers = []
@@ -152,8 +156,6 @@ class GroupTable:
         self._last_rates = list(map(_remembered, rates))
 
     def _read_ema_decays(self, groups: Sequence[Group]) -> None:
-        # If one is refused, those written before it must be read again.
-        self._last_ema_decays = []
         for at, (group, reader) in enumerate(zip(groups, self._readers, strict=True)):
             decay = ema_decay_of(reader.rule, group)
             check_ema(reader.rule, group, self._is_on_device(decay))
@@ -162,7 +164,6 @@ class GroupTable:
             if (decay is not None) != (at in self.averaged):
                 self.averaged ^= {at}
                 self.version = object()
-        self._last_ema_decays = [_remembered(group.get(EMA_DECAY)) for group in groups]
 
     def _read_others(self, at: int, values: tuple[object, ...], groups: Sequence[Group]) -> None:
         last = self._last_others[at]

@@ -13,6 +13,7 @@ import torch
 from torch.optim.optimizer import Optimizer as Optimizer
 from torch.optim.optimizer import ParamsT as ParamsT
 
+from steprule.backends.triton.launcher import is_capturing
 from steprule.engine import checkpoint, report
 from steprule.engine.averaging import Averaging
 from steprule.engine.decisions import LossScaling
@@ -128,7 +129,7 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
         if groups and groups[0].get("accumulate", 1) != 1 and not flush:
             self._check_replicas(params)
         scaling = self._scaling() if hasattr(self, "found_inf") else None
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             self._check_capture(params)
         # A `with` block takes twice as long, which shows in a small model's step.
         was_enabled = torch.is_grad_enabled()

@@ -16,11 +16,14 @@ from steprule.engine.planning.entry import Entry
 from steprule.engine.planning.gradients import Handling, fit_gradient
 from steprule.engine.planning.probe import DTYPE_BITS, Probe
 from steprule.graph.passes import Pass
+from steprule.graph.shapes import Shape
 from steprule.storage.bits import ITEM_BYTES
 
 
 class FusedBatch:
-    def __init__(self, host: Host, entries: list[Entry]) -> None:
+    """`former` is a batch of a plan that has ended. If it had the same shapes, its launcher is taken over."""
+
+    def __init__(self, host: Host, entries: list[Entry], former: "FusedBatch | None" = None) -> None:
         self._host, self.entries, self.program = host, entries, entries[0].route.program
         self._params, self._states = [entry.param for entry in entries], [entry.state for entry in entries]
         self._state_getters = [itemgetter(array.key) for array in self.program.kept]
@@ -28,18 +31,26 @@ class FusedBatch:
         self._handled = [entry for entry in entries if entry.handling is not Handling.AS_GIVEN]
         self.handles_gradients = bool(self._handled)
         self.spans = np.array([entry.span for entry in entries], np.int64)
+        self._geometries = [entry.route.geometry for entry in entries]
         self._table = self._make_table()
-        self._launcher = self._make_launcher()
+        self._launcher: Launcher
+        # A GPU's launcher keeps copies of its table.
+        if former and former._geometries == self._geometries and entries[0].route.path == "cpu":
+            former._table[...] = self._table
+            self._table, self._launcher = former._table, former._launcher
+        else:
+            self._launcher = self._make_launcher()
 
     def _make_table(self) -> Table:
         """With all that never changes. The probe finds the other addresses."""
         layout, scratch, address = self.program.table, self.program.scratch, self._host.arrays.address
-        rows = []
+        rows, facts = [], dict[tuple[Shape, Shape, Shape], list[int]]()
         for entry in self.entries:
-            local = entry.route.geometry
-            facts = layout.shape_facts(local.shape, local.order, entry.whole_shape)
+            shapes = (entry.route.geometry.shape, entry.route.geometry.order, entry.whole_shape)
+            if shapes not in facts:
+                facts[shapes] = layout.shape_facts(*shapes)
             addresses = [address(entry.scratch[array.key]) for array in scratch]
-            rows.append([*addresses, entry.position, entry.group, *facts])
+            rows.append([*addresses, entry.position, entry.group, *facts[shapes]])
         table = np.zeros((len(rows), layout.width), np.int64)
         table[:, len(layout.arrays) - len(scratch) :] = rows
         return table

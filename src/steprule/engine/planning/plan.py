@@ -1,6 +1,7 @@
 """Which kernel steps which parameter. A plan is made once, and checked against the live objects before every step."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from functools import cached_property
 from itertools import repeat
 from operator import contains
 
@@ -26,27 +27,34 @@ from steprule.graph.passes import Pass
 class Plan:
     """It holds the parameters and their state dicts, but no state array, so it never keeps replaced memory alive.
 
-    `duplicates` are the indices at which a parameter is listed for a second time.
+    `duplicates` are the indices at which a parameter is listed for a second time. `former` is the plan that this
+    one replaces. It gives up what can be used again, and must not run any more.
     """
 
     def __init__(
-        self, host: Host, groups: GroupTable, inputs: StepInputs, entries: list[Entry], duplicates: list[int]
+        self,
+        host: Host,
+        groups: GroupTable,
+        inputs: StepInputs,
+        entries: list[Entry],
+        duplicates: list[int],
+        former: "Plan | None",
     ) -> None:
         self._host, self._duplicates, self.entries = host, duplicates, entries
         self._groups_version, self._group_sizes = groups.version, list(map(len, inputs.members))
         self._positions, self._owners = inputs.positions, self._owners_in(inputs)
         self._lazy = [entry for entry in entries if groups.settings[entry.group]["lazy"]]
-        self._eight_bit = [entry for entry in entries if entry.route.program.state_dtype == "int8"]
         # By key, the states that hold 8-bit codes in its place.
         self._left_free: dict[str, list[ParamState]] = {}
-        for entry in self._eight_bit:
-            for key in compactable_keys(entry.route.program):
-                self._left_free.setdefault(key, []).append(entry.state)
+        for entry in entries:
+            if entry.route.program.state_dtype == "int8":
+                for key in compactable_keys(entry.route.program):
+                    self._left_free.setdefault(key, []).append(entry.state)
         self.working_copies = [copy for entry in entries for copy in entry.working_copies]
         self.expanded = [entry for entry in entries if entry.compact_program]
-        self.on_device = any(entry.route.path == "gpu" for entry in entries)
 
-        self.batches, self._stacks = _make_batches(host, entries)
+        self._by_kind: dict[Hashable, FusedBatch] = {}
+        self._make_batches(former._by_kind if former and former._groups_version is groups.version else {})
         self._fused = [batch for batch in self.batches if isinstance(batch, FusedBatch)]
         self._in_python = [batch for batch in self.batches if batch.handles_gradients]
         self._expect_layouts(len(inputs.params))
@@ -55,13 +63,41 @@ class Plan:
         self._held: list[Tensor | None] = []
         self._was_bound = False
 
+    def _make_batches(self, former_batches: Mapping[Hashable, FusedBatch]) -> None:
+        host, together = self._host, dict[Hashable, list[Entry]]()
+        self.batches: list[Batch] = []
+        for entry in self.entries:
+            route, device = entry.route, host.arrays.local(entry.param).device
+            if entry.handling is Handling.LAZY_ROWS:
+                self.batches.append(lazy_rows.batch_for(host, entry))
+            else:
+                kind: Hashable = (
+                    route.path,
+                    id(route.program),
+                    device,
+                    route.sharding,
+                    route.geometry.dense,
+                    route.view_axes,
+                )
+                together.setdefault(kind, []).append(entry)
+        stacked = []
+        for kind, members in together.items():
+            if members[0].route.program.matrix_call:
+                stacked += in_stacks(host, members)
+            elif members[0].route.path == "array":
+                self.batches.append(ArrayBatch(host, members))
+            else:
+                self._by_kind[kind] = FusedBatch(host, members, former_batches.get(kind))
+                self.batches.append(self._by_kind[kind])
+        # By the identity of their batch.
+        self._stacks: dict[int, Stack] = {}
+        for members, stack in zip(stacked, make_stacks(host, stacked), strict=True):
+            self.batches.append((ArrayBatch if members[0].route.path == "array" else FusedBatch)(host, members))
+            self._stacks[id(self.batches[-1])] = stack
+
     def _make_stages(self, first_group: Group) -> None:
         host, batches, accumulates = self._host, self.batches, first_group["accumulate"] > 1
         clips = first_group["max_grad_norm"] is not None
-        self.accumulation = PlannedStage(host, [(each, each.program.accumulation) for each in batches if accumulates])
-        self.measurement = PlannedStage(host, [(each, each.program.measurement) for each in batches if clips])
-        averaged = [each for each in batches if each.program.average]
-        self.idle_averaging = PlannedStage(host, [(each, each.program.idle_averaging) for each in averaged])
         # A program with fewer stages starts later, so that no batch writes anything before the last stage.
         count = max((len(batch.program.update) for batch in batches), default=0)
         runs: list[list[tuple[Batch, Pass]]] = [[] for _ in range(count)]
@@ -69,9 +105,23 @@ class Plan:
             for at, stage in enumerate(batch.program.update, count - len(batch.program.update)):
                 runs[at] += [(batch, each) for each in stage]
         self.update = [PlannedStage(host, stage, self._stacks) for stage in runs]
-        needs_python = self.on_device or self.working_copies or self.expanded or self._fused != batches
+        is_all_native = all(batch.entries[0].route.path == "cpu" for batch in batches) and self._fused == batches
+        needs_python = self.working_copies or self.expanded or not is_all_native
         # Whether a step has nothing to decide, and does all of its writing in one native call.
         self.is_plain = bool(batches) and len(self.update[-1].runs) == 1 and not (needs_python or accumulates or clips)
+
+    @cached_property
+    def accumulation(self) -> PlannedStage:
+        return PlannedStage(self._host, [(each, each.program.accumulation) for each in self.batches])
+
+    @cached_property
+    def measurement(self) -> PlannedStage:
+        return PlannedStage(self._host, [(each, each.program.measurement) for each in self.batches])
+
+    @cached_property
+    def idle_averaging(self) -> PlannedStage:
+        averaged = (each for each in self.batches if each.program.average)
+        return PlannedStage(self._host, [(each, each.program.idle_averaging) for each in averaged])
 
     def _expect_layouts(self, count: int) -> None:
         """The probe sees the `count` gradients, and then each batch's weights and state."""
@@ -162,31 +212,3 @@ class Plan:
         if inputs.positions is None:
             return [*inputs.params, *inputs.state, *inputs.state.values()]
         return [*inputs.params, *map(inputs.state.get, map(self._host.state.key, inputs.positions, inputs.params))]
-
-
-def _make_batches(host: Host, entries: list[Entry]) -> tuple[list[Batch], dict[int, Stack]]:
-    """Also gives the stack of each batch that has one, by the batch's identity."""
-    together: dict[Hashable, list[Entry]] = {}
-    batches: list[Batch] = []
-    for entry in entries:
-        route, device = entry.route, host.arrays.local(entry.param).device
-        if entry.handling is Handling.LAZY_ROWS:
-            batches.append(lazy_rows.batch_for(host, entry))
-        else:
-            key = (route.path, id(route.program), device, route.sharding, route.geometry.dense, route.view_axes)
-            together.setdefault(key, []).append(entry)
-    stacked = []
-    for members in together.values():
-        if members[0].route.program.matrix_call:
-            stacked += in_stacks(host, members)
-        else:
-            batches.append(_batch_of(host, members))
-    stacks = {}
-    for members, stack in zip(stacked, make_stacks(host, stacked), strict=True):
-        batches.append(_batch_of(host, members))
-        stacks[id(batches[-1])] = stack
-    return batches, stacks
-
-
-def _batch_of(host: Host, entries: list[Entry]) -> Batch:
-    return ArrayBatch(host, entries) if entries[0].route.path == "array" else FusedBatch(host, entries)

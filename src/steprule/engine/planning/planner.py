@@ -1,7 +1,7 @@
 """Goes through the parameters one by one, in Python. This is the slow, thorough check that a plan starts from."""
 
 from collections import ChainMap
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
@@ -20,7 +20,7 @@ from steprule.engine.planning import lazy_rows
 from steprule.engine.planning.entry import Entry
 from steprule.engine.planning.gradients import GradientForm, Handling, dense_form
 from steprule.engine.planning.plan import Plan
-from steprule.engine.planning.precedents import Precedents
+from steprule.engine.planning.precedents import Look, Precedents
 from steprule.engine.planning.routing import Programs, choose_route
 from steprule.engine.state.fitting import compactable_keys, fit_state
 from steprule.engine.state.sharing import WorkingCopy
@@ -42,8 +42,9 @@ class Planner:
         # The keys of the state that the last plan brought into being.
         self.created: list[Hashable] = []
 
-    def plan(self, inputs: StepInputs, unchanged: Mapping[int, Entry]) -> Plan:
-        """`unchanged` has entries by index that need no check. State changes only once all the others have passed."""
+    def plan(self, inputs: StepInputs, former: Plan | None) -> Plan:
+        """What still holds of the `former` plan needs no check. State changes only once all the rest has passed."""
+        unchanged = former.unchanged_entries(inputs) if former and former.is_for(self._groups, inputs) else {}
         if self._groups.version is not self._precedents_version:
             self._precedents.forget()
             self._precedents_version = self._groups.version
@@ -70,7 +71,7 @@ class Planner:
             else:
                 self._install(entry, new, inputs.state)
             self._make_scratch(entry)
-        return Plan(self._host, self._groups, inputs, entries, duplicates)
+        return Plan(self._host, self._groups, inputs, entries, duplicates, former)
 
     def remove_created(self, state: State) -> None:
         """After a step that did not happen. SGD would take a buffer of zeros for one that has had its first step."""
@@ -91,7 +92,7 @@ class Planner:
         self._install(entry, self._new_state(entry, state[self._host.state.key(entry.position, entry.param)]), state)
 
     def _examine(
-        self, inputs: StepInputs, index: int, place: Place, old: ParamState, look: Hashable | None
+        self, inputs: StepInputs, index: int, place: Place, old: ParamState, look: Look | None
     ) -> tuple[Entry, ParamState] | None:
         """A parameter's entry and its new state, or None if it stays out of the plan."""
         param, grad, first = inputs.params[index], inputs.grads[index], self._first
@@ -196,6 +197,8 @@ class Planner:
         # On a GPU the host does not learn of a skipped first step, so there the count must last.
         if program.hides_step and entry.route.path != "gpu":
             private[STEP.key] = new.pop(STEP.key)
+        if not old:
+            return private
         for name in (STEP.key, *(slot.key for slot in program.variant.rule.state.values())):
             # An array that other processes see stays in the state, even if the kernel needs a converted copy.
             if name in new and new[name] is not old.get(name) and self._host.state.is_shared(old.get(name)):
@@ -204,8 +207,10 @@ class Planner:
         return private
 
     def _make_scratch(self, entry: Entry) -> None:
-        host, weight = self._host, self._host.arrays.local(entry.param)
-        program = entry.route.program
+        host, program = self._host, entry.route.program
+        if not program.scratch:
+            return
+        weight = host.arrays.local(entry.param)
         # A call's array is part of a stack, which the plan makes.
         for array in program.scratch[:-1] if program.matrix_call else program.scratch:
             if array.varies is TENSOR:

@@ -40,6 +40,9 @@ def mix(layout: int, value: int) -> int:
 class Probe(Protocol):
     def layouts(self, arrays: list[Any]) -> Table: ...
 
+    def present(self, arrays: list[Any]) -> list[int]:
+        """The indices of those that are not None."""
+
     def scan(
         self, owners: list[object], planned: list[object], arrays: list[Any], grad_count: int, found: Table
     ) -> int:
@@ -101,6 +104,11 @@ class NativeProbe:
 
     def layouts(self, arrays: list[Any]) -> Table:
         return self.record(arrays)[1]
+
+    def present(self, arrays: list[Any]) -> list[int]:
+        items = ctypes.c_int64.from_address(id(arrays) + _ITEMS_OFFSET).value
+        identities = np.frombuffer(ctypes.string_at(items, 8 * len(arrays)), np.int64)
+        return (identities != id(None)).nonzero()[0].tolist()
 
 
 def has_cpython_lists() -> bool:

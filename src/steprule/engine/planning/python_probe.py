@@ -17,6 +17,9 @@ class PythonProbe:
     def layouts(self, arrays: list[object]) -> Table:
         return np.array([self._describe(array, written=True)[1] for array in arrays], np.int64)
 
+    def present(self, arrays: list[object]) -> list[int]:
+        return [at for at, array in enumerate(arrays) if array is not None]
+
     def scan(
         self, owners: list[object], planned: list[object], arrays: list[object], grad_count: int, found: Table
     ) -> int:

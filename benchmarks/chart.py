@@ -1,7 +1,12 @@
-"""Draws the README's chart: steprule bench --json | python benchmarks/chart.py docs/img/speed.svg"""
+"""Draws the README's chart from the medians of runs of `steprule bench --json`.
+
+python benchmarks/chart.py docs/img/speed.svg RUN.json...
+"""
 
 import json
 import sys
+from collections import defaultdict
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,13 +19,16 @@ MODELS = {
     "gpt2": "GPT-2\n124M",
 }
 
-speedups = {(cell["work"], cell["shapes"]): cell["speedup"] for cell in json.load(sys.stdin)["cells"]}
+speedups = defaultdict(list)
+for path in sys.argv[2:]:
+    for cell in json.loads(Path(path).read_text())["cells"]:
+        speedups[cell["work"], cell["shapes"]].append(cell["speedup"])
 names = list(dict.fromkeys(name for name, _ in speedups))
 figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
 width = 0.86 / len(names)
 for at, name in enumerate(names):
     places = np.arange(len(MODELS)) + (at - (len(names) - 1) / 2) * width
-    bars = axes.bar(places, [speedups[name, shapes] for shapes in MODELS], width, label=name)
+    bars = axes.bar(places, [np.median(speedups[name, shapes]) for shapes in MODELS], width, label=name)
     axes.bar_label(bars, fmt="%.2g", fontsize=7)
 axes.axhline(1, color="black", linewidth=0.8)
 axes.set_xticks(range(len(MODELS)), MODELS.values())

@@ -1,18 +1,15 @@
-"""A million steps under a schedule, growth with ten times the work, and Lion beside our own momentum SGD."""
+"""A million steps under a schedule, and how costs grow with ten times the work."""
 
 import multiprocessing
-import runpy
-from pathlib import Path
 from statistics import median
 
 import psutil
+from figures import RUNS, print_header, print_row, spread
 
 import steprule.torch as optim
 from steprule.bench.contenders import parameters
 from steprule.bench.shapes import SHAPES
 from steprule.bench.timing import race, wall_time
-
-LION = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "own_rules.py"))["LION"]
 
 
 def megabytes():
@@ -40,27 +37,22 @@ def costs(shapes):
     optimizer, before = optim.NAdam(parameters(shapes)), megabytes()
     first = wall_time(optimizer.step)
     step = race({"step": optimizer.step}, 2)["step"]
-    return f"step {1000 * step:.3g} ms, first step {1000 * first:.0f} ms, {megabytes() - before:.0f} MB"
+    return 1000 * step, 1000 * first, megabytes() - before
+
+
+def in_new_process(shapes):
+    """It has no freed memory to reuse."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(costs, [shapes])
 
 
 def growth():
+    print_header(["NAdam on", "Step, ms", "First step, ms", "Added memory, MB"])
     for count, size in ((1000, 256), (10_000, 256), (100_000, 256), (8, 2 * 10**6), (8, 2 * 10**7)):
-        # A new process has no freed memory to reuse.
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(f"  {count:,} tensors of {size:,}: {pool.apply(costs, [[(size,)] * count])}")
-
-
-def lion():
-    for shapes in ("mlp", "tiny", "resnet18"):
-        steps = {
-            "Lion": optim.from_rule(LION)(parameters(SHAPES[shapes])).step,
-            "SGD": optim.SGD(parameters(SHAPES[shapes]), momentum=0.9).step,
-        }
-        times = race(steps, 3)
-        print(f"  {shapes}: {times['Lion'] / times['SGD']:.2f} of momentum SGD's time")
+        runs = [in_new_process([(size,)] * count) for _ in range(RUNS)]
+        print_row([f"{count:,} tensors of {size:,}", *map(spread, zip(*runs, strict=True))])
 
 
 if __name__ == "__main__":
-    for measure in (million_steps, growth, lion):
-        print(measure.__name__.replace("_", " "))
-        measure()
+    million_steps()
+    growth()

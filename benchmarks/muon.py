@@ -9,6 +9,7 @@ processor that cannot multiply bfloat16:
 import argparse
 
 import torch
+from figures import RUNS, print_header, print_row, spread
 
 import steprule.torch
 from steprule.bench.contenders import parameters
@@ -67,17 +68,17 @@ def main() -> None:
     if unknown := set(arguments.sets) - SETS.keys():
         parser.error(f"unknown set {min(unknown)!r}. Choose from: {', '.join(SETS)}")
     torch.manual_seed(0)
-    print("Distances are ours / torch's, for the shape on which that ratio is worst.")
-    print(f"{'':10}{'ours, ms':>10}{'torch, ms':>11}{'speedup':>9}", *(f"{name:>17}" for name in SPECTRA))
+    print("Distances are ours and then torch's, for the shape on which that ratio is worst.")
+    print_header(["Matrices", "Our ms", "Speed-up", *(f"Distance, {name} spectrum" for name in SPECTRA)])
     for name in arguments.sets:
         steps = {label: module.Muon(parameters(SETS[name])).step for label, module in MODULES.items()}
-        times, columns = race(steps, arguments.seconds), []
+        runs = [race(steps, arguments.seconds) for _ in range(RUNS)]
+        cells = [name, spread(1000 * run["ours"] for run in runs), spread(run["torch"] / run["ours"] for run in runs)]
         for power in SPECTRA.values():
             found = [distances(shape, power) for shape in dict.fromkeys(SETS[name])]
             worst = max(found, key=lambda each: each["ours"] / each["torch"])
-            columns.append(f"{worst['ours']:8.2%} /{worst['torch']:7.2%}")
-        speed = f"{1000 * times['ours']:10.2f}{1000 * times['torch']:11.2f}{times['torch'] / times['ours']:8.2f}x"
-        print(f"{name:10}{speed}", *columns, flush=True)
+            cells.append(f"{worst['ours']:.2%}; {worst['torch']:.2%}")
+        print_row(cells)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ import argparse
 import math
 from functools import partial
 from importlib.metadata import version
-from statistics import median
 
 import torch
 from bitsandbytes.optim import AdamW8bit as BitsAndBytesAdamW
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from figures import RUNS, print_header, print_row, spread
 from torchao.optim import AdamW8bit as TorchaoAdamW
 
 import steprule.torch as optim
@@ -52,24 +52,20 @@ def checked_step(name, shapes):
     return step
 
 
-def spread(values):
-    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
-
-
 def report(shape_set, runs, seconds):
     steps = {name: checked_step(name, SHAPES[shape_set]) for name in CONTENDERS}
     times = [race(steps, seconds) for _ in range(runs)]
     print(f"\n{shape_set}, {sum(map(math.prod, SHAPES[shape_set])):,} parameters\n")
-    print("| AdamW | Step, ms | Over steprule's in the same format |\n|---|---|---|")
+    print_header(["AdamW", "Step, ms", "Over steprule's in the same format"])
     for name, (_, _, ours) in CONTENDERS.items():
         ratios = "" if name == ours else spread([run[name] / run[ours] for run in times])
-        print(f"| {name} | {spread([1000 * run[name] for run in times])} | {ratios} |", flush=True)
+        print_row([name, spread(1000 * run[name] for run in times), ratios])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["transformer", "gpt2"])
-    parser.add_argument("--runs", type=int, default=5, help="each figure is their median, with their range")
+    parser.add_argument("--runs", type=int, default=RUNS, help="each figure is their median, with their range")
     parser.add_argument("--seconds", type=float, default=3.0, help="for each run, shared by the contenders")
     arguments = parser.parse_args()
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "deepspeed", "bitsandbytes", "torchao"))

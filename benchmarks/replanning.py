@@ -1,12 +1,12 @@
 """Loops whose set of tensors keeps changing, beside torch's default mode. The two take turns step by step."""
 
 import random
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import torch
+from figures import RUNS, print_header, print_row, spread
 
 import steprule.torch
 
@@ -62,8 +62,9 @@ def speed_up(loop: Callable[[ModuleType], Iterator[Step]]) -> tuple[float, float
 
 
 if __name__ == "__main__":
+    print_header(["Loop", "Speed-up", "Our µs a step"])
     for loop in (sparse_experts, growing_model, one_replaced):
         # The first run compiles.
-        ratios, times = zip(*[speed_up(loop) for _ in range(4)][1:], strict=True)
-        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{loop.__name__}: {spread}, {statistics.median(times):.0f} µs a step")
+        speed_up(loop)
+        runs = [speed_up(loop) for _ in range(RUNS)]
+        print_row([loop.__name__.replace("_", " "), *map(spread, zip(*runs, strict=True))])

@@ -1,10 +1,11 @@
 """From the import to the end of the first step, in new processes that have imported torch. Linux only."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+
+from figures import RUNS, spread
 
 PROGRAM = """
 import time, torch
@@ -16,7 +17,6 @@ optim.{optimizer}.step()
 print(time.perf_counter() - began)
 """
 OURS = ["NAdam([weight])", "Lamb([weight])", "AdamW([weight], state_dtype='int8', max_grad_norm=1.0)"]
-RUNS = 5
 
 
 def seconds(module: str, optimizer: str, cache: str) -> float:
@@ -35,4 +35,4 @@ if __name__ == "__main__":
                     )
         times.setdefault("torch.optim's NAdam", []).append(seconds("torch.optim", OURS[0], ""))
     for name, found in times.items():
-        print(f"{name}: {statistics.median(found):.2f} s ({min(found):.2f} to {max(found):.2f})")
+        print(f"{name}: {spread(found)} s")

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 
 import torch
+from figures import RUNS, print_header, print_row, spread
 from torch import nn
 
 import steprule.torch as optim
 from steprule.bench.timing import race
 
-RUNS, SECONDS = 5, 1.5
+SECONDS = 1.5
 
 
 def perceptron() -> nn.Module:
@@ -45,7 +45,7 @@ def training_step(model: nn.Module, make: Callable[..., optim.Optimizer], batch:
 
 
 def main() -> None:
-    print(f"| Training | {' | '.join(PAIRS)} |\n|---|---|---|")
+    print_header(["Training", *PAIRS])
     for title, (make_model, shape) in CASES.items():
         batch, cells = torch.randn(shape), []
         for ours, theirs in PAIRS.values():
@@ -54,8 +54,8 @@ def main() -> None:
                 "torch": training_step(make_model(), theirs, batch),
             }
             gains = [times["torch"] / times["ours"] for times in (race(steps, SECONDS) for _ in range(RUNS))]
-            cells.append(f"{median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})")
-        print(f"| {title} | {' | '.join(cells)} |", flush=True)
+            cells.append(spread(gains))
+        print_row([title, *cells])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
 import json
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
@@ -69,3 +73,13 @@ def test_the_average_is_raced_against_torchs_and_counts_its_bytes(monkeypatch):
     monkeypatch.setattr(storage_suite, "_FORMATS", {})
     cell = next(storage_suite.cells([], ["square"], 0))
     assert (cell.work, len(cell.seconds), cell.bytes_moved) == ("AdamW with ema_decay", 2, 36 * 128 * 128)
+
+
+def test_runs_become_a_table_of_medians_and_ranges(tmp_path):
+    for run, peer in enumerate((3, 9, 4)):
+        cell = Cell("Adam", "mlp", {OURS: 2, "fused": peer})
+        cells = [{"suite": "torch", **asdict(cell), "speedup": cell.speedup}]
+        (tmp_path / f"{run}.json").write_text(json.dumps({"cells": cells}))
+    script = Path(__file__).parents[1] / "benchmarks" / "tables.py"
+    printed = subprocess.check_output([sys.executable, "-X", "utf8", script, *tmp_path.iterdir()], encoding="utf-8")
+    assert "| mlp | 2.00 (1.50–4.50) |" in printed and "memory limit" not in printed

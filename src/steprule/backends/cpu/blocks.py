@@ -89,7 +89,7 @@ class Batch:
 
     def __init__(self, outside: Arithmetic, phases: list[Phase], length: int) -> None:
         self.blocks = length // BLOCK_LENGTH
-        self._builder, self.start = outside.builder, I64(0)
+        self._outside, self._builder, self.start = outside, outside.builder, I64(0)
         works = [work for phase in phases for work in phase]
         # Vectors of bits are packed in memory, so a comparison is kept as an integer.
         types = {**outside.types, "bool": I32}
@@ -99,6 +99,8 @@ class Batch:
         }
         maxima = (symbol for work in works for symbol in work.maxima)
         self._candidates = {symbol: self._buffer(I32, self.blocks * _CANDIDATES) for symbol in maxima}
+        # The values of the block whose tiles are being emitted, and its candidates so far.
+        self._of_block: dict[Symbol, ir.Value] = {}
         self._largest: dict[Symbol, ir.AllocaInstr] = {}
         for buffer in self._candidates.values():
             self._store(ir.VectorType(I32, self.blocks * _CANDIDATES)(None), buffer, I64(0))
@@ -106,7 +108,7 @@ class Batch:
     def run_for_blocks(self, work: Work, arithmetic: Arithmetic, memory: TileMemory, ahead: ir.Value) -> None:
         """`arithmetic` has a lane for each block. `ahead` counts elements."""
         for symbol in _needed_by(work):
-            self._recall(symbol, arithmetic, I64(0), self.blocks)
+            arithmetic.values[symbol] = self._recalled(symbol, I64(0), self.blocks)
         for symbol in work.body:
             if symbol.op == "leaf":
                 memory.prefetch(symbol.detail, self._builder.udiv(ahead, I64(BLOCK_LENGTH)))
@@ -121,13 +123,12 @@ class Batch:
             memory.store(array, value)
 
     @contextmanager
-    def block(self, work: Work, arithmetic: Arithmetic, first: ir.Value) -> Iterator[None]:
-        """Around the loop over a block's tiles. `arithmetic` learns the block's values."""
+    def block(self, work: Work, first: ir.Value) -> Iterator[None]:
+        """Goes around the loop over the tiles of the block that begins at element `first`."""
         builder = self._builder
         block = builder.udiv(builder.sub(first, self.start), I64(BLOCK_LENGTH))
-        for symbol in _needed_by(work):
-            if symbol.varies is BLOCK:
-                self._recall(symbol, arithmetic, block, None)
+        needed = (symbol for symbol in _needed_by(work) if symbol.varies is BLOCK)
+        self._of_block = {symbol: self._recalled(symbol, block, None) for symbol in needed}
         zeros = ir.VectorType(I32, _CANDIDATES)(None)
         self._largest = {symbol: cgutils.alloca_once_value(builder, zeros) for symbol in work.maxima}
         yield
@@ -135,9 +136,11 @@ class Batch:
             self._store(builder.load(largest), self._candidates[symbol], builder.mul(block, I64(_CANDIDATES)))
 
     def begin_tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value) -> None:
+        arithmetic.values |= self._of_block
+        element = self._builder.sub(first, self.start)
         for symbol in _needed_by(work):
             if symbol.varies is not BLOCK:
-                self._recall(symbol, arithmetic, self._builder.sub(first, self.start), arithmetic.lanes)
+                arithmetic.values[symbol] = self._recalled(symbol, element, arithmetic.lanes)
 
     def end_tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value) -> None:
         self._keep(work, arithmetic, self._builder.sub(first, self.start))
@@ -154,9 +157,9 @@ class Batch:
             if buffer := self._buffers.get(symbol):
                 self._store(arithmetic.convert(arithmetic.get(symbol), buffer.allocated_type), buffer, at)
 
-    def _recall(self, symbol: Symbol, arithmetic: Arithmetic, at: ir.Value, lanes: int | None) -> None:
+    def _recalled(self, symbol: Symbol, at: ir.Value, lanes: int | None) -> ir.Value:
         value = self._load(self._buffers[symbol], at, lanes)
-        arithmetic.values[symbol] = arithmetic.convert(value, BOOL) if symbol.kind == "bool" else value
+        return self._outside.convert(value, BOOL) if symbol.kind == "bool" else value
 
     def _buffer(self, kind: ir.Type, length: int) -> ir.AllocaInstr:
         buffer = cgutils.alloca_once(self._builder, kind, length)

@@ -210,13 +210,13 @@ class _Emitter:
         tail = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(BLOCK_LENGTH - 1)))
         with (
             cgutils.for_range_slice(builder, start, tail, I64(BLOCK_LENGTH)) as (first, _),
-            batch.block(work, self.outside, first),
+            batch.block(work, first),
             cgutils.for_range_slice(builder, I64(0), I64(BLOCK_LENGTH), I64(lanes)) as (offset, _),
         ):
             self._tile(work, self._arithmetic(lanes), builder.add(first, offset), batch)
         with (
             builder.if_then(builder.icmp_signed("<", tail, stop)),
-            batch.block(work, self.outside, tail),
+            batch.block(work, tail),
             cgutils.for_range_slice(builder, tail, stop, I64(lanes)) as (first, _),
         ):
             self._tile(work, self._arithmetic(lanes, builder.sub(stop, first)), first, batch)

@@ -8,6 +8,7 @@ from steprule.backends.cpu.native import peek32, peek64, poke64
 from steprule.engine.planning.probe import (
     DTYPE_BITS,
     EMPTY_ADDRESS,
+    SEED,
     TYPE_OFFSET,
     UNUSABLE,
     NativeProbe,
@@ -29,7 +30,7 @@ def _describe(array: int, context: int, address: int, written: int) -> int:
     code = number + 1 if number < _FIRST_USER_DTYPE else number - _FIRST_USER_DTYPE + 64
     if (peek32(dtype + _DTYPE_CHARACTERS) >> 16) & 0xFF == _BIG_ENDIAN or item_bytes < 1 or code > DTYPE_BITS:
         return UNUSABLE
-    layout, steps, empty, whole = 1, 0, False, True
+    layout, steps, empty, whole = SEED, 0, False, True
     for axis in range(peek32(array + _AXES)):
         extent, stride = peek64(peek64(array + _SIZES) + 8 * axis), peek64(peek64(array + _STRIDES) + 8 * axis)
         layout, empty = mix(layout + 1, extent), empty or extent == 0

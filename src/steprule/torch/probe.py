@@ -12,6 +12,7 @@ from steprule.backends.cpu.native import call32, peek64, poke64, scratch
 from steprule.engine.planning.probe import (
     DTYPE_BITS,
     EMPTY_ADDRESS,
+    SEED,
     TYPE_OFFSET,
     UNUSABLE,
     NativeProbe,
@@ -51,10 +52,11 @@ def _describe(tensor: int, context: int, address: int, written: int) -> int:
         return UNUSABLE
     if _get(context, _LAYOUT, handle, out) != peek64(context + 8 * _STRIDED):
         return UNUSABLE
-    layout = _get(context, _DEVICE_TYPE, handle, out)
-    if layout == peek64(context + 8 * _CUDA):
+    device_type = _get(context, _DEVICE_TYPE, handle, out)
+    layout = mix(SEED, device_type)
+    if device_type == peek64(context + 8 * _CUDA):
         layout = mix(layout, _get(context, _DEVICE_INDEX, handle, out) << 8)
-    elif layout != peek64(context + 8 * _CPU):
+    elif device_type != peek64(context + 8 * _CPU):
         return UNUSABLE
     dtype, axes = _get(context, _DTYPE, handle, out), _get(context, _DIM, handle, out)
     sizes, strides = _get(context, _SIZES, handle, out), _get(context, _STRIDES, handle, out)

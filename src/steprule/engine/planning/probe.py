@@ -29,6 +29,8 @@ _RECORD = -1
 TYPE_OFFSET = object.__basicsize__ - 8
 _LENGTH_OFFSET, _ITEMS_OFFSET = object.__basicsize__, object.__basicsize__ + 8
 DESCRIBE_SIGNATURE = types.int64(types.int64, types.int64, types.int64, types.int64)
+# A hash starts from this. A small number would cancel against an extent or a stride.
+SEED = 0x6A09E667F3BCC908
 
 
 @register_jitable

@@ -102,6 +102,7 @@ class Batch:
         # The values of the block whose tiles are being emitted, and its candidates so far.
         self._of_block: dict[Symbol, ir.Value] = {}
         self._largest: dict[Symbol, ir.AllocaInstr] = {}
+        # A short batch reads the candidates of blocks that it does not have, in lanes that are never stored.
         for buffer in self._candidates.values():
             self._store(ir.VectorType(I32, self.blocks * _CANDIDATES)(None), buffer, I64(0))
 

@@ -53,7 +53,7 @@ class Plan:
         self.working_copies = [copy for entry in entries for copy in entry.working_copies]
         self.expanded = [entry for entry in entries if entry.compact_program]
 
-        self._by_kind: dict[Hashable, FusedBatch] = {}
+        self._by_kind: dict[Hashable, Batch] = {}
         self._make_batches(former._by_kind if former and former._groups_version is groups.version else {})
         self._fused = [batch for batch in self.batches if isinstance(batch, FusedBatch)]
         self._in_python = [batch for batch in self.batches if batch.handles_gradients]
@@ -63,7 +63,7 @@ class Plan:
         self._held: list[Tensor | None] = []
         self._was_bound = False
 
-    def _make_batches(self, former_batches: Mapping[Hashable, FusedBatch]) -> None:
+    def _make_batches(self, former_batches: Mapping[Hashable, Batch]) -> None:
         host, together = self._host, dict[Hashable, list[Entry]]()
         self.batches: list[Batch] = []
         for entry in self.entries:
@@ -84,15 +84,13 @@ class Plan:
         for kind, members in together.items():
             if members[0].route.program.matrix_call:
                 stacked += in_stacks(host, members)
-            elif members[0].route.path == "array":
-                self.batches.append(ArrayBatch(host, members))
             else:
-                self._by_kind[kind] = FusedBatch(host, members, former_batches.get(kind))
+                self._by_kind[kind] = _batch_of(host, members, former_batches.get(kind))
                 self.batches.append(self._by_kind[kind])
         # By the identity of their batch.
         self._stacks: dict[int, Stack] = {}
         for members, stack in zip(stacked, make_stacks(host, stacked), strict=True):
-            self.batches.append((ArrayBatch if members[0].route.path == "array" else FusedBatch)(host, members))
+            self.batches.append(_batch_of(host, members))
             self._stacks[id(self.batches[-1])] = stack
 
     def _make_stages(self, first_group: Group) -> None:
@@ -105,8 +103,8 @@ class Plan:
             for at, stage in enumerate(batch.program.update, count - len(batch.program.update)):
                 runs[at] += [(batch, each) for each in stage]
         self.update = [PlannedStage(host, stage, self._stacks) for stage in runs]
-        is_all_native = all(batch.entries[0].route.path == "cpu" for batch in batches) and self._fused == batches
-        needs_python = self.working_copies or self.expanded or not is_all_native
+        is_all_on_cpu = all(batch.entries[0].route.path == "cpu" for batch in batches)
+        needs_python = self.working_copies or self.expanded or not is_all_on_cpu
         # Whether a step has nothing to decide, and does all of its writing in one native call.
         self.is_plain = bool(batches) and len(self.update[-1].runs) == 1 and not (needs_python or accumulates or clips)
 
@@ -212,3 +210,9 @@ class Plan:
         if inputs.positions is None:
             return [*inputs.params, *inputs.state, *inputs.state.values()]
         return [*inputs.params, *map(inputs.state.get, map(self._host.state.key, inputs.positions, inputs.params))]
+
+
+def _batch_of(host: Host, entries: list[Entry], former: Batch | None = None) -> Batch:
+    if entries[0].route.path == "array":
+        return ArrayBatch(host, entries)
+    return FusedBatch(host, entries, former if isinstance(former, FusedBatch) else None)

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from stored_0_2 import scenes as scenes_0_2
 from stored_runs import scenes
 
 import steprule.keras
@@ -39,3 +40,15 @@ def test_a_stored_config_gives_the_same_optimizer():
     assert type(optimizer) is steprule.keras.Nadam
     assert optimizer.get_config() == stored["config"]
     assert optimizer.settings() == scenes.keras_optimizer().settings()
+
+
+@pytest.fixture(scope="module")
+def folder_0_2(tmp_path_factory):
+    return scenes_0_2.unpack(tmp_path_factory.mktemp("stored"))
+
+
+@pytest.mark.parametrize("name", [*scenes_0_2.NEW, "Muon"])
+def test_a_model_of_0_2_resumes(name, folder_0_2):
+    model = keras.models.load_model(folder_0_2 / f"{name}.keras")
+    right = np.load(folder_0_2 / "ends.npz")[f"keras_{name}"]
+    assert_allclose(scenes_0_2.keras_steps(model, scenes_0_2.AFTER), right, atol=1e-5)

@@ -37,6 +37,7 @@ class DType(Protocol):
 Convention = Literal["torch", "keras", "optax", "keras_legacy", "tf1", "textbook"]
 StateDType = Literal["float32", "bfloat16", "int8"] | DType | type | None
 WeightRounding = Literal["remainder", "stochastic"]
+RateAdjustment = Literal["original", "match_rms_adamw", "spectral_unclamped", "off"]
 Number = float | SupportsFloat
 Betas = tuple[Number, Number]
 
@@ -221,7 +222,7 @@ class Muon(Generic[Params, Rate]):
     def __init__(
         self, params: Params, lr: float | Rate = 1e-3, weight_decay: float = 0.1, momentum: float = 0.95,
         nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
-        eps: float = 1e-7, ns_steps: int = 5, adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None, *,
+        eps: float = 1e-7, ns_steps: int = 5, adjust_lr_fn: RateAdjustment | None = None, *,
         maximize: bool = False, foreach: bool | None = None, capturable: bool = False, differentiable: bool = False,
         fused: bool | None = None, decoupled_weight_decay: bool = True, **options: Unpack[Options],
     ) -> None: ...  # fmt: skip

@@ -181,3 +181,52 @@ def test_numpy(dtype, allowed):
 def test_what_cannot_work_is_refused(weight, settings, reason):
     with pytest.raises(ValueError, match=reason):
         run(optim.Muon([weight], **settings), 1)
+
+
+DEFAULT, CUBIC = (3.4445, -4.775, 2.0315), (1.5, -0.5, 0.0)
+
+
+def first_updates(grads, **settings):
+    weights = [torch.zeros_like(grad) for grad in grads]
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = grad
+    optim.Muon(weights, **{"lr": 1.0, "adjust_lr_fn": "off", **settings}).step()
+    return weights
+
+
+def low_rank_gradients():
+    """A few strong directions beside weak ones, in rows of unlike sizes. And those of a network on small batches."""
+    grads = []
+    for seed, (rows, columns) in enumerate([(2, 16), (8, 64), (32, 64), (256, 64), (24, 24)] * 12):
+        sizes = torch.tensor([1, 1, 0.3, 0.1, 0.03, 0.01])[seed % 3 :]
+        left = randn(rows, len(sizes), seed=seed) * randn(rows, 1, seed=seed + 1) ** (seed % 4)
+        grads.append(left * sizes @ randn(len(sizes), columns, seed=seed) + seed % 2 * 0.05 * randn(rows, columns))
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(96, 32), torch.nn.Tanh(), torch.nn.Linear(32, 8))
+    for batch in (1, 2, 5, 32):
+        loss = network(torch.rand(batch, 96)).logsumexp(1).sum()
+        grads += torch.autograd.grad(loss, [network[0].weight, network[2].weight])
+    return grads
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 5, 6, 8, 10, 99])
+@pytest.mark.parametrize(("coefficients", "exact"), [(DEFAULT, 1.2024), (CUBIC, 1.0)], ids=["default", "cubic"])
+def test_no_singular_value_runs_away(bfloat16_hardware, coefficients, exact, steps):
+    updates = first_updates(low_rank_gradients(), ns_steps=steps, ns_coefficients=coefficients)
+    assert max(torch.linalg.matrix_norm(update, 2) for update in updates) < 1.03 * exact
+
+
+@pytest.mark.parametrize("coefficients", [CUBIC, (1.2, 0.0, -0.2), (0.0, 3.0, -2.0), (1.0, 0.0, 0.0)], ids=str)
+def test_a_coefficient_may_be_zero(bfloat16_hardware, coefficients):
+    grads = [randn(64, 64), randn(32, 128)]
+    for grad, update in zip(grads, first_updates(grads, ns_steps=3, ns_coefficients=coefficients), strict=True):
+        left, values, right = torch.linalg.svd(grad.double() / grad.norm(), full_matrices=False)
+        for _ in range(3):
+            values = sum(each * values**power for each, power in zip(coefficients, (1, 3, 5), strict=True))
+        assert drift(-update, as_float64(left * values @ right), 0) < 0.15
+
+
+@pytest.mark.parametrize("shape", [(4, 16), (16, 4)], ids=str)
+def test_spectral_unclamped_scales_by_the_root_of_rows_over_columns(shape):
+    plain, scaled = (first_updates([randn(*shape)], adjust_lr_fn=name)[0] for name in ("off", "spectral_unclamped"))
+    torch.testing.assert_close(scaled, plain * (shape[0] / shape[1]) ** 0.5)

@@ -14,7 +14,7 @@ from steprule.rules.slot import Slot
 from steprule.rules.terms import average
 from steprule.rules.variant import Hyperparameters, TensorShape
 
-_ADJUSTMENTS = (None, "original", "match_rms_adamw", "off")
+_ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped", "off")
 
 
 def update(g: Symbol, h: Hyperparameters, t: Symbol, shape: TensorShape, b: Symbol) -> tuple[Symbol, Symbol]:
@@ -39,7 +39,7 @@ def _adjustment(h: Hyperparameters, shape: TensorShape) -> Value:
     if h.adjust_lr_fn == "match_rms_adamw":
         return h.rms_rate * sqrt(maximum(shape.rows, shape.columns))
     outputs, inputs = (shape.rows, shape.columns) if h.outputs_first else (shape.columns, shape.rows)
-    return sqrt(maximum(1, outputs / inputs))
+    return sqrt(outputs / inputs if h.adjust_lr_fn == "spectral_unclamped" else maximum(1, outputs / inputs))
 
 
 def check(settings: Mapping[str, Any]) -> None:

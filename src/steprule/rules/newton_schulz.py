@@ -8,8 +8,11 @@ from steprule.graph.calls import MatrixLibrary
 
 # From this ratio of its sides, a matrix takes fewer operations if the iteration runs on R alone for a while.
 _LONG_AND_NARROW = 1.5
-# R's rounding errors grow about twelvefold with each iteration, so it is soon formed from X again.
-_FIRST_RUN, _LATER_RUNS = 2, 3
+# Two iterations can share one R, but that multiplies R's rounding errors by a². A singular value that they push 5% too
+# high then grows without bound. So a pair is never the last iteration, and is taken only within these limits.
+_MOST_STEPS_FOR_PAIRS, _LARGEST_A_FOR_PAIRS = 5, 3.5
+# In a smaller R, bfloat16's errors do not average out.
+_SHORTEST_SIDE_FOR_BFLOAT16_PAIRS = 32
 
 
 class NewtonSchulz(NamedTuple):
@@ -27,34 +30,41 @@ class NewtonSchulz(NamedTuple):
             raise ValueError(f"Number of steps must be less than 100, and a whole number. It is {self.steps!r}")
 
     def family(self, shape: Sequence[int]) -> tuple[int, bool]:
-        """The size of R, and whether the iteration runs on R alone."""
+        """The size of R, and whether it pays to iterate on R alone."""
         short, long = sorted(shape[-2:])
         return short, long > _LONG_AND_NARROW * short
 
     def __call__(self, library: MatrixLibrary, stacks: list[Any]) -> list[Any]:
-        _, is_narrow = self.family(stacks[0].shape)
-        done = 0
-        while done < self.steps:
-            longest = _LATER_RUNS if done else _FIRST_RUN
-            run = min(longest, self.steps - done) if is_narrow else 1
-            stacks = self._iterate(library, stacks, run)
-            done += run
+        pairs = (self.steps - 1) // 2 if self.steps and self._may_pair(stacks[0]) else 0
+        for _ in range(pairs):
+            stacks = self._twice(library, stacks)
+        for _ in range(self.steps - 2 * pairs):
+            stacks = self._once(library, stacks)
         return stacks
 
-    def _iterate(self, library: MatrixLibrary, stacks: list[Any], steps: int) -> list[Any]:
+    def _may_pair(self, x: Any) -> bool:
+        short, is_narrow = self.family(x.shape)
+        is_precise = short >= _SHORTEST_SIDE_FOR_BFLOAT16_PAIRS or "bfloat16" not in str(x.dtype)
+        is_gentle = self.steps <= _MOST_STEPS_FOR_PAIRS and abs(self.coefficients[0]) <= _LARGEST_A_FOR_PAIRS
+        return is_narrow and is_precise and is_gentle
+
+    def _once(self, library: MatrixLibrary, stacks: list[Any]) -> list[Any]:
+        a, b, c = self.coefficients
+        gram = library.joined([_gram(library, x) for x in stacks])
+        extra = library.add_product(b, gram, c, gram, gram)
+        return [library.add_product(a, x, 1, *pair) for x, pair in _operands(stacks, extra)]
+
+    def _twice(self, library: MatrixLibrary, stacks: list[Any]) -> list[Any]:
         """All the small matrices here are polynomials in R, so they are symmetric and commute."""
         a, b, c = self.coefficients
         gram = library.joined([_gram(library, x) for x in stacks])
         # One iteration multiplies X by a + extra.
         extra = library.add_product(b, gram, c, gram, gram)
-        if steps == 1:
-            return [library.add_product(a, x, 1, *pair) for x, pair in _operands(stacks, extra)]
         factor = library.add_identity(extra, a)
-        for _ in range(steps - 1):
-            half = library.add_product(a, gram, 1, extra, gram)
-            gram = library.add_product(a, half, 1, half, extra)
-            extra = library.add_product(b, gram, c, gram, gram)
-            factor = library.add_product(a, factor, 1, extra, factor)
+        half = library.add_product(a, gram, 1, extra, gram)
+        gram = library.add_product(a, half, 1, half, extra)
+        extra = library.add_product(b, gram, c, gram, gram)
+        factor = library.add_product(a, factor, 1, extra, factor)
         return [library.product(*pair) for _, pair in _operands(stacks, factor)]
 
 

@@ -21,6 +21,9 @@ class TorchLibrary(ArrayLibrary):
         self, keep: float, x: torch.Tensor, scale: float, left: torch.Tensor, right: torch.Tensor,
         room: torch.Tensor | None = None,
     ) -> torch.Tensor:  # fmt: skip
+        if not scale:
+            # In bfloat16, baddbmm would then ignore `keep` too.
+            return torch.mul(x, keep, out=room)
         return torch.baddbmm(x, left, right, beta=keep, alpha=scale, out=room)
 
     def add_identity(self, x: torch.Tensor, scale: float, room: torch.Tensor | None = None) -> torch.Tensor:

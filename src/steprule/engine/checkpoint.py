@@ -102,6 +102,9 @@ def _restore_state(
         raise ValueError(f"its state must be a dict, not {type(saved).__name__}")
     if all(value is None for value in saved.values()):
         return {}
+    if engine.host.arrays.awaits_shape(param):
+        # Its first step will check this.
+        return deepcopy(dict(saved))
     route = choose_route(engine.host, engine.programs, param, variant, settings, GradientForm())
     program = route.program
     _check_complete(engine, program.variant, saved)

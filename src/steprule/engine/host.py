@@ -28,6 +28,11 @@ class Arrays(Protocol):
 
     def local(self, array: Tensor) -> Tensor: ...
 
+    def awaits_shape(self, param: Tensor) -> bool:
+        """Whether it belongs to a lazy module that has not run yet."""
+
+    def is_frozen(self, param: Tensor) -> bool: ...
+
     def wrap(self, local: Tensor, param: Tensor, varies: Varies) -> Tensor:
         """The inverse of `local`, for a piece of the state of `param`."""
 

@@ -36,10 +36,10 @@ def explain(engine: Engine, groups: Sequence[Group], state: State) -> str:
     for at, group in enumerate(groups):
         tensors, elements, state_bytes = Counter[str](), Counter[str](), 0
         for param in group["params"]:
-            text = describe(param, at)
-            tensors[text] += 1
-            elements[text] += math.prod(param.shape)
             kept = state.get(host.state.key(position, param)) or {}
+            text = "frozen, with no state" if host.arrays.is_frozen(param) and not kept else describe(param, at)
+            tensors[text] += 1
+            elements[text] += 0 if host.arrays.awaits_shape(param) else math.prod(param.shape)
             state_bytes += sum(
                 host.arrays.local(value).nbytes for value in kept.values() if host.arrays.is_array(value)
             )

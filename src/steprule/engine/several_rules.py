@@ -11,6 +11,17 @@ RULE = "rule"
 INHERITED = ("convention", "maximize", "max_grad_value")
 
 
+class Usual(float):
+    """A default that a group spells out. It gives way to the default of the group's convention."""
+
+
+def adamw_group(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """ZeroRedundancyOptimizer fills a group with the constructor's settings, so AdamW's own must be there already."""
+    usual = RULES["adamw"].defaults("torch")
+    spelled_out = {name: Usual(usual[name]) for name in ("lr", "weight_decay", "eps")}
+    return {RULE: "adamw", **spelled_out, "betas": usual["betas"], "decoupled_weight_decay": True, **settings}
+
+
 def rule_of(group: Mapping[str, Any], own: Rule) -> Rule:
     name = group.get(RULE)
     if name is None or (isinstance(name, str) and name.lower() == own.name.lower()):
@@ -24,7 +35,7 @@ def split_by_shape(params: Iterable[Any], settings: Mapping[str, Any], keep_orde
     """Groups for Muon from parameters or groups of them. What is not a matrix goes to AdamW, with the `settings`."""
 
     def is_other(member: Any) -> bool:
-        return (member[1] if isinstance(member, tuple) else member).ndim != 2
+        return len((member[1] if isinstance(member, tuple) else member).shape) != 2
 
     given: Any = params if isinstance(params, Mapping) else list(params)
     are_groups = isinstance(given, list) and given and isinstance(given[0], dict)
@@ -36,7 +47,7 @@ def split_by_shape(params: Iterable[Any], settings: Mapping[str, Any], keep_orde
         elif hasattr(members, "ndim"):
             members = [members]
         for other, run in groupby(members if keep_order else sorted(members, key=is_other), is_other):
-            groups.append({**({RULE: "adamw", **settings} if other else {}), **group, "params": collect(run)})
+            groups.append({**(adamw_group(settings) if other else {}), **group, "params": collect(run)})
     return groups
 
 

@@ -63,7 +63,8 @@ DESCRIPTIONS = {
     "Muon.ns_coefficients[2]": "c in that iteration.",
     "Muon.ns_steps": "The number of those iterations.",
     "Muon.adjust_lr_fn": "Scales the rate by the matrix's shape. None or 'original' does so by the root of outputs "
-    "over inputs, 'match_rms_adamw' gives steps of the size of AdamW's, and 'off' leaves the rate as it is.",
+    "over inputs, if that exceeds 1, and 'spectral_unclamped' in any case. 'match_rms_adamw' gives steps of the size "
+    "of AdamW's, and 'off' leaves the rate as it is.",
     "Muon.rms_rate": "With 'match_rms_adamw', the root mean square of a step at a rate of 1.",
     "Muon.momentum_form": "Whether the momentum is a 'sum', an 'average', or an average 'corrected' for its start.",
     "Muon.outputs_first": "Whether a weight's rows are its outputs, as in torch.",

@@ -39,6 +39,12 @@ class NumpyArrays:
     def is_array(self, value: object) -> bool:
         return isinstance(value, np.ndarray | np.generic)
 
+    def awaits_shape(self, param: np.ndarray) -> bool:
+        return False
+
+    def is_frozen(self, param: np.ndarray) -> bool:
+        return False
+
     def wrap(self, local: np.ndarray, param: np.ndarray, varies: Varies) -> np.ndarray:
         is_complex = param.dtype.kind == "c" and varies is ELEMENT and local.dtype == param.real.dtype
         return local.view(param.dtype)[..., 0] if is_complex else local

@@ -29,6 +29,14 @@ def local(array: Tensor) -> Tensor:
     return torch.view_as_real(array) if array.is_complex() else array
 
 
+def densified(tensor: Tensor) -> Tensor:
+    if tensor.is_sparse and 0 in tensor._values().stride():
+        # torch's own conversion would drop these values.
+        values = tensor._values().clone(memory_format=torch.contiguous_format)
+        tensor = torch.sparse_coo_tensor(tensor._indices(), values, tensor.shape, check_invariants=False)
+    return tensor.to_dense()
+
+
 @cache
 def has_float64(device: torch.device) -> bool:
     """Apple's GPUs have none."""
@@ -59,6 +67,12 @@ class TorchArrays:
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, Tensor)
+
+    def awaits_shape(self, param: Tensor) -> bool:
+        return torch.nn.parameter.is_lazy(param)
+
+    def is_frozen(self, param: Tensor) -> bool:
+        return isinstance(param, torch.nn.Parameter) and not param.requires_grad and param.grad is None
 
     def wrap(self, local: Tensor, param: Tensor, varies: Varies) -> Tensor:
         if param.is_complex() and varies is ELEMENT and local.dtype == param.dtype.to_real():
@@ -121,7 +135,7 @@ class TorchGradients:
         if shards.is_dtensor(param):
             grad = shards.local_gradient(param, grad)
         if grad.layout != torch.strided or grad.is_conj() or grad.is_neg():
-            grad = grad.to_dense().resolve_conj().resolve_neg()
+            grad = densified(grad).resolve_conj().resolve_neg()
         return local(grad)
 
     def is_ordinary(self, grad: Tensor) -> bool:
@@ -134,7 +148,7 @@ class TorchGradients:
         return isinstance(grad, Tensor) and grad.is_sparse
 
     def sparse_rows(self, grad: Tensor) -> tuple[Tensor, Tensor]:
-        grad = (grad if grad.sparse_dim() == 1 else grad.to_dense().to_sparse(1)).coalesce()
+        grad = (grad if grad.sparse_dim() == 1 else densified(grad).to_sparse(1)).coalesce()
         rows = grad.indices()[0]
         # torch builds sparse tensors without checking them.
         if len(rows) and not 0 <= (ends := rows.aminmax()).min.item() <= ends.max.item() < len(grad):
@@ -152,7 +166,7 @@ class TorchStateKeeping:
             if isinstance(value, Tensor) and value.is_meta and not weight.is_meta:
                 del usable[key]
             elif isinstance(value, Tensor) and value.layout != torch.strided:
-                usable[key] = value.to_dense()
+                usable[key] = densified(value)
         return usable
 
     def is_shared(self, value: object) -> bool:

@@ -11,6 +11,7 @@ from steprule.engine.ema import EMA_DECAY, ema_decay_of, first_with_average
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import Place, State, StepInputs, parameter_name
 from steprule.storage.average import AVERAGE_COUNT
+from steprule.torch.dispatch import outside_compiler
 from steprule.torch.shards import in_several_processes
 
 _CONFLICTS = {
@@ -110,6 +111,7 @@ class _Hook:
             self.move_to(place)
         return groups[self._place.group]
 
+    @outside_compiler
     def __call__(self, param: torch.Tensor) -> None:
         optimizer = self._optimizer()
         if optimizer is None or param.grad is None:

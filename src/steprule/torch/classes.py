@@ -94,13 +94,14 @@ class SparseAdam(constructors.SparseAdam[ParamsT, Tensor], DropIn, torch.optim.S
                 [at, index]
                 for at, group in enumerate(self.param_groups)
                 for index, param in enumerate(group["params"])
-                if is_refused(param)
+                if is_refused(param) and rule_of(group, self.rule) is self.rule
             ]
             if places:
                 raise ValueError(f"{kind} params at indices {places}: SparseAdam {reason}")
 
     def _run(self, flush: bool) -> None:
-        grads = (param.grad for group in self.param_groups if group.get("lazy") for param in group["params"])
+        own = (group for group in self.param_groups if group.get("lazy") and rule_of(group, self.rule) is self.rule)
+        grads = (param.grad for group in own for param in group["params"])
         if any(grad is not None and not grad.is_sparse for grad in grads):
             raise RuntimeError("SparseAdam does not support dense gradients, please consider Adam instead")
         super()._run(flush)

@@ -1,13 +1,14 @@
 """A torch.optim.Optimizer whose step is run by the engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
+from torch.nn.parameter import is_lazy
 
 # Type checkers look here for torch.optim.optimizer's names. At run time, `mirror_submodules` adds all the rest.
 from torch.optim.optimizer import Optimizer as Optimizer
@@ -25,6 +26,7 @@ from steprule.engine.state.expanding import expand_state
 from steprule.engine.state.members import Member, all_members
 from steprule.graph.shapes import ELEMENT
 from steprule.rules import Rule
+from steprule.rules.sparse_adam import SPARSE_ADAM
 from steprule.storage.weights import REMAINDER
 from steprule.torch import float32_weights, replicas
 from steprule.torch.arrays import HostNumber, local
@@ -73,11 +75,16 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
             for name, value in (("norm_group", None), ("step_in_backward", self._in_backward)):
                 if param_group.get(name, value) != value:
                     raise ValueError(f"{name} is not a setting of one group: pass it to the constructor")
-            settings = new_group(self.rule, param_group, self.defaults, self._given, self.param_groups)
+            given, named = dict(param_group), rule_of(param_group, self.rule)
+            if named is not self.rule and SPARSE_ADAM in (named, self.rule):
+                # Laziness comes with that rule, not with the optimizer.
+                given.setdefault("lazy", named is SPARSE_ADAM)
+            settings = new_group(self.rule, given, self.defaults, self._given, self.param_groups)
             if self._in_backward:
                 check_backward_settings(settings)
             param_group.pop(PENDING, None)
             param_group.update(settings)
+            self._drop_names_unless_given(param_group)
         ours = set(param_group) if isinstance(param_group, dict) else set()
         sparing_compiler_import(super().add_param_group)(param_group)
         rule = rule_of(param_group, self.rule)
@@ -86,7 +93,7 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
             for name in {*self.rule.numbers, *self.rule.switches} - ours:
                 param_group.pop(name, None)
         try:
-            for param in param_group["params"]:
+            for param in filterfalse(is_lazy, param_group["params"]):
                 rule.check_shape(param.shape)
         except ValueError:
             self.param_groups.pop()
@@ -97,6 +104,15 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
             self._backward_hooks.follow(self.param_groups)
         else:
             take_over(param_group["params"])
+
+    def _drop_names_unless_given(self, new_group: dict[str, Any]) -> None:
+        """torch wants names in all groups or in none, but a program cannot know that its checkpoint brought some."""
+        members = new_group.get("params")
+        if isinstance(members, Iterator):
+            members = new_group["params"] = list(members)
+        if not (isinstance(members, Sequence) and members and isinstance(members[0], tuple)):
+            for group in self.param_groups:
+                group.pop("param_names", None)
 
     @with_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

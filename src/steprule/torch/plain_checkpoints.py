@@ -13,6 +13,7 @@ from steprule.engine.options import OPTIONS
 from steprule.engine.several_rules import rule_of
 from steprule.graph.shapes import TENSOR
 from steprule.rules import Rule
+from steprule.storage.average import AVERAGE
 from steprule.storage.blocks import CODES
 from steprule.torch.host import torch_host
 from steprule.torch.optimizer import RuleOptimizer
@@ -43,7 +44,7 @@ def plain_checkpoint(state_dict: Mapping[str, Any], optimizer_class: type[RuleOp
 def _stand_in(rule: Rule, state: object) -> Tensor:
     """A tensor that this state would fit as its parameter. Its values mean nothing."""
     keys = [slot.key + ending for slot in rule.state.values() if slot.varies is not TENSOR for ending in ("", CODES)]
-    found = map(state.get, keys) if isinstance(state, Mapping) else ()
+    found = map(state.get, [*keys, AVERAGE]) if isinstance(state, Mapping) else ()
     arrays = [array for array in found if isinstance(array, Tensor)]
     if not arrays:
         # Every rule takes a matrix.

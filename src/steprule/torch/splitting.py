@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from steprule.engine.several_rules import split_by_shape
+from steprule.engine.several_rules import adamw_group, split_by_shape
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # Learned positions and class tokens are often plain parameters.
@@ -26,6 +26,8 @@ def muon_groups(
         if output is not None:
             raise TypeError("output needs the model itself, not its parameters")
         return split_by_shape(model, settings, keep_order=False)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("the model has lazy modules, whose shapes are not known yet: run a forward pass first")
     if output is None:
         output = _output_layer(model)
     excluded = set() if output is None else set(output.parameters())
@@ -33,13 +35,11 @@ def muon_groups(
         for name, param in module.named_parameters(recurse=False):
             if isinstance(module, _EMBEDDINGS) or any(word in name.lower() for word in _EMBEDDING_WORDS):
                 excluded.add(param)
-    hidden: list[tuple[str, nn.Parameter]] = []
-    rest: list[tuple[str, nn.Parameter]] = []
-    for name, param in model.named_parameters():
-        (hidden if param.ndim == 2 and param not in excluded else rest).append((name, param))
+    hidden = [param for param in model.parameters() if param.ndim == 2 and param not in excluded]
     if not hidden:
         raise ValueError("the model has no hidden matrix for Muon: use AdamW for all of it")
-    return [{"params": hidden}, *([{"params": rest, "rule": "adamw", **settings}] if rest else [])]
+    rest = [param for param in model.parameters() if param.ndim != 2 or param in excluded]
+    return [{"params": hidden}, *([{"params": rest, **adamw_group(settings)}] if rest else [])]
 
 
 def _output_layer(model: nn.Module) -> nn.Module | None:

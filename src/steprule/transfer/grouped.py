@@ -103,8 +103,10 @@ def _stock_rule(optimizer: Any) -> Rule:
 
 
 def _tensor_to_numpy(tensor: Any) -> np.ndarray:
+    from steprule.torch.arrays import densified
+
     whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return (whole.float() if whole.itemsize < 4 else whole).to_dense().numpy(force=True).copy()
+    return densified(whole.float() if whole.itemsize < 4 else whole).numpy(force=True).copy()
 
 
 def _read(

@@ -142,9 +142,9 @@ class ArrayBatch:
 
     def _facts(self, entry: Entry) -> dict[Symbol, float]:
         if not self.program.table.extents:
-            return {POSITION: entry.position}
+            return {POSITION: entry.noise_key}
         extents = {extent: float(value) for extent, value in extents_of(entry.whole_shape).items()}
-        return {POSITION: entry.position, **extents}
+        return {POSITION: entry.noise_key, **extents}
 
     def _settings_with_history(self, group: Group) -> dict[Symbol, Tensor]:
         lengths, found = self.program.variant.rule.numbers, {}

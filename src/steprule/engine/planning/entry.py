@@ -30,9 +30,15 @@ class Entry:
     working_copies: list[WorkingCopy] = field(default_factory=list)
     # Set while values that the user wrote over 8-bit state wait for their step, which takes them as floats.
     compact_program: Program | None = None
+    noise_seed: int = 0
 
     def was_replaced(self, inputs: StepInputs) -> bool:
         return inputs.params[self.index] is not self.param
+
+    @property
+    def noise_key(self) -> int:
+        """What kernels read as POSITION, to give this tensor rounding noise of its own."""
+        return self.position + self.noise_seed
 
     @property
     def whole_shape(self) -> Shape:

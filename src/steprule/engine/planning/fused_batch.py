@@ -50,7 +50,7 @@ class FusedBatch:
             if shapes not in facts:
                 facts[shapes] = layout.shape_facts(*shapes)
             addresses = [address(entry.scratch[array.key]) for array in scratch]
-            rows.append([*addresses, entry.position, entry.group, *facts[shapes]])
+            rows.append([*addresses, entry.noise_key, entry.group, *facts[shapes]])
         table = np.zeros((len(rows), layout.width), np.int64)
         table[:, len(layout.arrays) - len(scratch) :] = rows
         return table

@@ -51,6 +51,8 @@ class Programs:
 def choose_route(
     host: Host, programs: Programs, param: Tensor, variant: Variant, settings: Mapping[str, Any], form: GradientForm
 ) -> Route:
+    if host.arrays.awaits_shape(param):
+        raise ValueError("it has no shape until its module's first forward pass")
     weight = host.arrays.local(param)
     dtype, geometry = host.arrays.dtype(weight), host.arrays.geometry(weight)
     if dtype not in FLOATS:

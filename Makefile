@@ -20,7 +20,7 @@ test-slow: .venv/.dev
 
 test-gpu: .venv/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	$(BIN)/pytest --gpu tests/kernels tests/rules tests/storage tests/engine tests/torch_front
+	$(BIN)/pytest --gpu -n auto
 
 test-arm: .venv/.dev
 	$(BIN)/python tests/on_arm.py

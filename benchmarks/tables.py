@@ -47,10 +47,7 @@ def print_table(title: str, cells: list[Cell], figure: Callable[[Cell], float]) 
         print_row([shapes, *(spread(row[work]) if work in row else "" for work in columns)])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="+", type=Path)
-    runs = [json.loads(path.read_text())["cells"] for path in parser.parse_args().runs]
+def print_tables(runs: list[list[Cell]]) -> None:
     for suite in dict.fromkeys(cell["suite"] for cell in runs[0]):
         by_run = [[cell for cell in run if cell["suite"] == suite] for run in runs]
         cells = [cell for run in by_run for cell in run]
@@ -59,6 +56,12 @@ def main() -> None:
             print_table(f"{suite}: {name}", cells, figure)
         means = (geometric_mean(cell["speedup"] for cell in run) for run in by_run)
         print(f"\n{suite}: the geometric mean of the speed-ups is {spread(means)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="+", type=Path)
+    print_tables([json.loads(path.read_text())["cells"] for path in parser.parse_args().runs])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""`backend` runs a test on each back end. With --gpu, Triton's kernels run on a real device, not in its interpreter."""
+"""`backend` runs a test on each back end. With --gpu, Triton's kernels and the array path run on a real device."""
 
 import os
 from importlib.util import find_spec
 
 import pytest
+
+GPU_FOLDERS = ("kernels", "rules", "storage", "engine", "torch_front")
 
 
 def pytest_addoption(parser):
@@ -24,7 +26,22 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+def uses_the_gpu(item):
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    return item.get_closest_marker("gpu") or ("use_backend" in item.fixturenames and backend != "cpu")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU needs only torch."""
+    tests = config.rootpath / "tests"
+    if config.getoption("--gpu") and collection_path.parent == tests and collection_path.name not in GPU_FOLDERS:
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = filter(uses_the_gpu, items)
     for item in items:
         for marker in ("gpu", "slow"):
             if item.get_closest_marker(marker) and not config.getoption(marker):
@@ -54,13 +71,13 @@ def use_backend(request, monkeypatch):
             pytest.skip("Triton has no build for this platform")
 
         def route(device):
-            if device.type != "cpu" or (name == "triton" and on_gpu):
+            if (device.type != "cpu" and name != "array") or (name == "triton" and on_gpu):
                 return device_route(device)
             return {"triton": "gpu"}.get(name, name), "chosen by the test"
 
         for module in ("host", "optimizer"):
             monkeypatch.setattr(f"steprule.torch.{module}.device_route", route)
-        return "cuda" if name == "triton" and on_gpu else "cpu"
+        return "cuda" if name != "cpu" and on_gpu else "cpu"
 
     # The interpreter computes both sides of a `where` in NumPy.
     with np.errstate(all="ignore"):

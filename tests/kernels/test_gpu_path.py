@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,7 @@ from support import assert_identical, parameters, randn, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steprule.torch as optim
-from steprule.backends.triton import launcher
-from steprule.engine.calculations import ADMIT
+from steprule.backends.triton import kernels
 from steprule.torch import arrays, host
 
 
@@ -36,18 +36,16 @@ class Operations(TorchDispatchMode):
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.names, self.options, self._is_launching = [], [], False
-        kind = type(launcher.load_kernels(launcher.calculation_text(ADMIT)).calculate)
-        launch = kind.run
+        self.names, self._is_launching = [], False
+        launch = kernels.Launch.__call__
 
-        def noted(kernel, *args, **options):
+        def noted(each, *args):
             self._is_launching = True
-            launch(kernel, *args, **options)
+            launch(each, *args)
             self._is_launching = False
-            self.names.append(kernel.fn.__name__)
-            self.options.append(options)
+            self.names.append(each._kernel.fn.__name__)
 
-        monkeypatch.setattr(kind, "run", noted)
+        monkeypatch.setattr(kernels.Launch, "__call__", noted)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if not self._is_launching:
@@ -60,13 +58,21 @@ class Operations(TorchDispatchMode):
     [({}, 2), ({"max_grad_norm": 1.0}, 5), ({"max_grad_norm": 1.0, "accumulate": 4, "fused": True}, 8)],
     ids=str,
 )
-def test_a_step_is_a_few_launches_that_ask_for_fused_multiply_add(device, monkeypatch, settings, count):
+def test_a_step_is_a_few_launches(device, monkeypatch, settings, count):
     optimizer = optim.AdamW([randn(40).to(device), randn(7).to(device)], **settings)
     run(scaled(optimizer) if "fused" in settings else optimizer, 1)
     with Operations(monkeypatch) as operations:
         optimizer.step()
     assert len(operations.names) == count, operations.names
-    assert [options["enable_fp_fusion"] for options in operations.options] == [True] * count
+
+
+@pytest.mark.parametrize(("name", "count"), [("Adafactor", 12), ("Lamb", 4)])
+def test_the_passes_of_a_stage_share_their_launches(device, monkeypatch, name, count):
+    optimizer = getattr(optim, name)([randn(*shape).to(device) for shape in [(300, 40), (5, 9), (7,)]])
+    run(optimizer, 1)
+    with Operations(monkeypatch) as operations:
+        optimizer.step()
+    assert len(operations.names) == count, operations.names
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
@@ -126,6 +132,7 @@ def test_a_step_can_be_captured_straight_after_loading(device, monkeypatch):
     with monkeypatch.context() as capturing:
         capturing.setattr(torch.cuda, "is_initialized", lambda: True)
         capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        capturing.setattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph", SimpleNamespace, raising=False)
         run(loaded, 1, 3)
     # A replay would start from the loaded count again, if the captured step had put it on the device.
     assert loaded._engine.plan is plan and loaded.param_groups[0]["accumulated_batches"] is count and count == 0

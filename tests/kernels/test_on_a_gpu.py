@@ -1,8 +1,10 @@
 """What only a real device can show. `make test-gpu` runs these."""
 
+import gc
+
 import pytest
 import torch
-from support import parameters, randn, run
+from support import assert_identical, parameters, randn, run
 
 import steprule.torch as optim
 
@@ -30,6 +32,58 @@ def test_a_cuda_graph_replays_under_a_schedule(settings, reloaded):
         graph.replay()
         schedulers[0].step(), schedulers[1].step()
     torch.testing.assert_close(parameters(graphed), parameters(eager))
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon"])
+@pytest.mark.parametrize("ending", ["new plan", "loaded", "new memory", "deleted"])
+def test_a_graph_owns_all_that_it_writes(name, ending):
+    weights = [randn(64, 96).cuda(), randn(300, 40).cuda()]
+    optimizer = getattr(optim, name)(weights, capturable=True, max_grad_norm=1.0, state_dtype="int8")
+    grads = [weight.grad for weight in run(optimizer, 1)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    if ending == "new plan":
+        optimizer.add_param_group({"params": [randn(128, 128).cuda()]})
+    elif ending == "loaded":
+        optimizer.load_state_dict(optimizer.state_dict())
+    elif ending == "new memory":
+        for weight in weights:
+            weight.data = weight.data.clone()
+    run(optimizer, 1)
+    if ending == "deleted":
+        del optimizer, weights
+    gc.collect()
+    # These fill every small block that has been freed.
+    others = [torch.full((size,), 7.0, device="cuda") for size in (12000, 6144, 1024) * 20 + (128,) * 600]
+    graph.replay()
+    assert len(grads) == 2 and (torch.cat(others) == 7).all()
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Lamb", "Muon"])
+def test_a_graph_replays_a_rule_with_several_stages(name):
+    graphed, eager = (
+        getattr(optim, name)([randn(64, 96).cuda(), randn(300, 40).cuda()], lr=0.01, capturable=True) for _ in range(2)
+    )
+    run(graphed, 1), run(eager, 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graphed.step()
+    for _ in range(3):
+        graph.replay(), eager.step()
+    torch.testing.assert_close(parameters(graphed), parameters(eager))
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Lamb", "Muon"])
+def test_totals_repeat_bit_for_bit_and_never_wait(name):
+    results = []
+    for _ in range(2):
+        optimizer = getattr(optim, name)([randn(3000, 160).cuda(), randn(70, 5000).cuda()], max_grad_norm=1.0)
+        results.append(run(optimizer, 1))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert_identical(*results)
 
 
 @pytest.mark.parametrize("settings", FEATURES, ids=str)

@@ -45,7 +45,7 @@ def test_tensors_of_every_rank(backend, name, dtype, allowed):
 @every_rule
 def test_totals_that_cross_chunks(backend, name):
     # Long rows, long columns, and a stack whose matrices begin just before the end of a chunk.
-    shapes = [(2, 17000), (2500, 7), (3, 127, 129)]
+    shapes = [(2, 17000), (2500, 7), (3, 127, 129), (3, 45, 96), (2, 300, 33)]
     assert follow(name, [randn(*shape, dtype=torch.float64).to(backend) for shape in shapes], steps=2) < 1e-11
 
 

@@ -10,7 +10,7 @@ from support import NAMES, assert_identical, parameters, randn, run, stateful
 
 import steprule.torch as optim
 from steprule import Rule, mean, sign, sqrt, where
-from steprule.backends.triton import calculation, launcher, source
+from steprule.backends.triton import calculation, kernels, launcher, shares
 from steprule.torch import gpu, self_check
 from steprule.torch.arrays import TorchStateKeeping
 from steprule.torch.host import device_route
@@ -30,9 +30,14 @@ def device(use_backend, monkeypatch):
     monkeypatch.setattr(gpu, "self_check", self_check.self_check)
     monkeypatch.setattr(gpu, "_findings", {})
     gpu._warn_once.cache_clear()
-    launcher._calculation_kernels.cache_clear()
+    forget_kernels()
     yield use_backend("triton")
-    launcher._calculation_kernels.cache_clear()
+    forget_kernels()
+
+
+def forget_kernels():
+    calculation._kernels_of.cache_clear()
+    launcher._add_shares_kernels.cache_clear()
 
 
 def assert_passes(optimizer):
@@ -70,22 +75,43 @@ def test_a_rule_that_sits_on_its_discontinuities_passes(device):
 
 
 def break_text(monkeypatch, old, new):
-    for module in (source, calculation):
+    for module in (launcher, shares, calculation):
         monkeypatch.setattr(module, "module_text", lambda *args, to=module.module_text: to(*args).replace(old, new))
 
 
 @pytest.mark.parametrize(
     ("old", "new", "rule", "settings"),
     [
-        ("first += 1024", "first += 2048", "AdamW", {}),
-        ("rest_lanes < left", "rest_lanes < left - 1", "AdamW", {"state_dtype": "int8"}),
-        ("loose_grad_lanes = ", "loose_grad_lanes = 0 * ", "AdamW", {}),
-        ("tl.sum(total))", "2 * tl.sum(total))", "ANCHORED", {}),
-        ("inside = (which < stop) & (along < ", "inside = (which < stop) & (along + 1 < ", "FACTORED", {}),
-        ("share < plain_count", "share < plain_count - 1", "AdamW", {"max_grad_norm": 1.0}),
+        ("done += 1024", "done += 2048", "AdamW", {}),
+        ("left = length - done", "left = length - done - 1", "AdamW", {"state_dtype": "int8"}),
+        ("done += 512", "done += 1024", "AdamW", {}),
+        ("+ piece, total", "+ piece, 2 * total", "ANCHORED", {}),
+        (
+            "tl.arange(0, 256)[None, :]\n                index",
+            "2 * tl.arange(0, 256)[None, :]\n                index",
+            "FACTORED",
+            {},
+        ),
+        ("done = part * 256", "done = part * 256 + 1", "FACTORED", {}),
+        ("done = part * 32", "done = part * 32 + 1", "FACTORED", {}),
+        ("share < count", "share < count - 1", "FACTORED", {}),
+        ("share < count", "share < count - 1", "ANCHORED", {}),
+        ("place < plain_count", "place < plain_count - 1", "AdamW", {"max_grad_norm": 1.0}),
         ("tl.load(loss_scale_at", "1 + tl.load(loss_scale_at", "AdamW", {"accumulate": 2}),
     ],
-    ids=["tile", "ragged end", "misaligned", "total", "axis total", "norm", "loss scale"],
+    ids=[
+        "tile",
+        "ragged end",
+        "misaligned",
+        "total",
+        "along",
+        "across",
+        "short",
+        "parts",
+        "split",
+        "norm",
+        "loss scale",
+    ],
 )
 def test_a_wrong_kernel_never_steps_live_data(device, monkeypatch, old, new, rule, settings):
     break_text(monkeypatch, old, new)
@@ -106,7 +132,7 @@ def attempts(monkeypatch):
         made.append(args)
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr(launcher._LoadedPass, "launch", launch)
+    monkeypatch.setattr(kernels.Launch, "__call__", launch)
     return made
 
 

@@ -1,6 +1,7 @@
 """Triton's kernels for the engine. None touches live data on a device before it has passed a check there."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor
 
 from steprule.backends.chunks import Table
 from steprule.backends.launcher import Calculator, Launcher
-from steprule.backends.triton.launcher import TritonCalculator, TritonLauncher, is_capturing
+from steprule.backends.triton.calculation import TritonCalculator
+from steprule.backends.triton.graphs import is_capturing
+from steprule.backends.triton.launcher import TritonLauncher
+from steprule.backends.triton.loops import LONGEST_AXIS
 from steprule.engine.host import Host
 from steprule.program import Program
 from steprule.torch.arrays import local
 from steprule.torch.self_check import self_check
-from steprule.torch.shards import in_several_processes
+from steprule.torch.shards import in_several_processes, is_dtensor
 
 _NOT_WHILE_CAPTURING = "the parameters, state or settings have changed: take a step before you capture a CUDA graph"
 # What each check found, by its program, its device and whether it clipped.
@@ -24,16 +28,14 @@ class TritonGpu:
     """It trusts the kernels, which only their check may do."""
 
     def __init__(self) -> None:
-        self._graph_owners: set[object] = set()
         self._calculators: dict[torch.device, Calculator] = {}
 
     def fault(self, program: Program, like: Tensor, clips: bool) -> str | None:
         return None
 
-    def launcher(self, program: Program, table: Table, scratch: object, like: Tensor) -> Launcher:
-        if is_capturing():
-            raise RuntimeError(_NOT_WHILE_CAPTURING)
-        return TritonLauncher(program, table, scratch, like.device, self._graph_owners)
+    def launcher(self, program: Program, table: Table, arrays: Callable[[], object], like: Tensor) -> Launcher:
+        # Split tensors need one more kernel, which the check must try too.
+        return TritonLauncher(program, table, arrays, like.device, is_split=True)
 
     def calculator(self, like: Tensor) -> Calculator:
         device = local(like).device
@@ -46,6 +48,8 @@ class CheckedGpu(TritonGpu):
         self._host = host
 
     def fault(self, program: Program, like: Tensor, clips: bool) -> str | None:
+        if program.uses_axes and max((0, *like.shape[-2:], *like.stride()[-2:])) >= LONGEST_AXIS:
+            return "its rows or columns are too long for the kernels"
         key = (program, like.device, clips)
         if key not in _findings:
             if is_capturing():
@@ -59,11 +63,14 @@ class CheckedGpu(TritonGpu):
         _warn_once(fault)
         return fault
 
-    def launcher(self, program: Program, table: Table, scratch: object, like: Tensor) -> Launcher:
+    def launcher(self, program: Program, table: Table, arrays: Callable[[], object], like: Tensor) -> Launcher:
+        if is_capturing():
+            raise RuntimeError(_NOT_WHILE_CAPTURING)
+        shard = local(like)
         # The floats that a user writes over 8-bit state get a program of their own, after the route has been chosen.
-        if (program, like.device, True) not in _findings and (fault := self.fault(program, like, clips=False)):
+        if (program, shard.device, True) not in _findings and (fault := self.fault(program, shard, clips=False)):
             raise RuntimeError(fault)
-        return super().launcher(program, table, scratch, like)
+        return TritonLauncher(program, table, arrays, shard.device, is_split=is_dtensor(like))
 
 
 @cache

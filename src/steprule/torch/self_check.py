@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,17 +19,26 @@ from steprule.engine.options import complete
 from steprule.engine.planning.routing import Programs
 from steprule.graph.leaves import Array
 from steprule.graph.passes import Pass
-from steprule.graph.shapes import ELEMENT
+from steprule.graph.shapes import ELEMENT, Shape
 from steprule.graph.symbols import Symbol, lift
 from steprule.program import Program
 from steprule.storage.average import AVERAGE
 from steprule.storage.bits import EPSILON
 from steprule.torch.library import TORCH
 
-# Whole tiles and a ragged end.
-_ROWS, _COLUMNS = 9, 131
-# By how many elements each tensor's weight and gradient are off their alignment. Each case has a loop of its own.
-_OFFSETS = ((0, 0), (0, 1), (1, 1))
+
+class _Case(NamedTuple):
+    """A tensor, and by how many elements its weight and gradient are off their alignment."""
+
+    rows: int
+    columns: int
+    weight_offset: int = 0
+    grad_offset: int = 0
+
+
+_PLAIN = _Case(9, 131)
+# Between them they take every loop, with whole tiles and a ragged end.
+_CASES = (_PLAIN, _Case(9, 128), _Case(393, 3, 0, 1), _Case(3, 393, 1, 1))
 # Relative. It is well above what the order of operations, and a GPU's quick division and roots, can change.
 _NOISE = {"float32": 2e-5, "float64": 1e-10}
 # Relative. An 8-bit remainder rounds a weight, and compact state may use estimates of roots and reciprocals.
@@ -95,31 +104,27 @@ class _Trial:
 
     def __init__(self, host: Host, program: Program, device: torch.device, clips: bool) -> None:
         self._host, self._program, self._device, self._clips = host._replace(processes=None), program, device, clips
-        ndim = program.variant.ndim
-        self._shape = (*[1] * (ndim - 2), _ROWS, _COLUMNS) if ndim > 1 else (_ROWS * _COLUMNS,)
-        if program.is_collapsed:
-            self._shape = (_ROWS, _COLUMNS, 1, 1)
         # The first tensor stays on the array path, so that the norm has two parts to add.
-        self._offsets = [(0, 0), *_OFFSETS]
+        self._cases = [_PLAIN, *_CASES]
         if program.average:
             # This one sits out the second update, in which only its average advances.
-            self._offsets.append((0, 0))
+            self._cases.append(_PLAIN)
         self._weights = self._numbers(seed=0)
         self._state: dict[int, dict[str, Tensor]] = {}
 
     def _numbers(self, seed: int) -> list[Tensor]:
         """Of one size, and with signs that every seed shares, so that no average cancels."""
-        shape = (len(self._offsets), *self._shape)
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], shape)
-        return list(torch.from_numpy(signs * np.random.default_rng(seed).uniform(0.5, 1.5, shape)))
+        signs, sizes = np.random.default_rng(0), np.random.default_rng(seed)
+        shapes = (_shape(self._program, case) for case in self._cases)
+        return [torch.from_numpy(signs.choice([-1.0, 1.0], each) * sizes.uniform(0.5, 1.5, each)) for each in shapes]
 
     def _placed(self, values: Tensor, dtype: str, offset: int) -> Tensor:
         memory = torch.empty(offset + values.numel(), dtype=getattr(torch, dtype), device=self._device)
-        return memory[offset:].view(self._shape).copy_(values)
+        return memory[offset:].view(values.shape).copy_(values)
 
     def step(self, path: Path, seed: int, nudge: float = 0.0) -> Engine:
         """One update, on copies of the weights."""
-        program, rule, offsets = self._program, self._program.variant.rule, self._offsets
+        program, rule = self._program, self._program.variant.rule
         window = 2 if program.accumulates else 1
         options = {"lr": 1.0, "accumulate": window, "max_grad_norm": 50 * (1 + nudge) if self._clips else None}
         if program.average:
@@ -132,10 +137,11 @@ class _Trial:
         # With usual numbers, some terms would be too small to see.
         engine.groups.table[:] = np.linspace(0.25, 0.75, engine.groups.table.shape[1])
 
-        weights = [self._placed(x, program.weight_dtype, at) for x, (at, _) in zip(self._weights, offsets, strict=True)]
-        grads: list[Tensor | None] = [
-            self._placed(x, program.grad_dtype, at) for x, (_, at) in zip(self._numbers(seed), offsets, strict=True)
-        ]
+        weights: list[Tensor] = []
+        grads: list[Tensor | None] = []
+        for case, weight, grad in zip(self._cases, self._weights, self._numbers(seed), strict=True):
+            weights.append(self._placed(weight, program.weight_dtype, case.weight_offset))
+            grads.append(self._placed(grad, program.grad_dtype, case.grad_offset))
         if program.average and self._state:
             grads[-1] = None
         state = {weights[at]: copy.deepcopy(kept) for at, kept in self._state.items()}
@@ -168,12 +174,19 @@ class _Trial:
         stores = {Array(key, program.precision): value for key, value in coded.items()}
         each = Pass(ELEMENT, lift(True, "bool"), stores, {})
         known: dict[Symbol, float] = {}
-        dtype = getattr(torch, program.precision)
-        decoded = {key: torch.empty(self._shape, dtype=dtype, device=self._device) for key in coded}
+        dtype, shape = getattr(torch, program.precision), arrays["weight"].shape
+        decoded = {key: torch.empty(shape, dtype=dtype, device=self._device) for key in coded}
         Evaluator(each.scalars)(TORCH, "float64", known)
-        EagerLoop(TORCH, each, program.precision).run(arrays, decoded, known, range(len(self._shape)))
+        EagerLoop(TORCH, each, program.precision).run(arrays, decoded, known, range(len(shape)))
         encoded = {array.key for array in each.loads}
         return decoded | {array.key: arrays[array.key] for array in program.kept if array.key not in encoded}
+
+
+def _shape(program: Program, case: _Case) -> Shape:
+    ndim = program.variant.ndim
+    if program.is_collapsed:
+        return case.rows, case.columns, 1, 1
+    return (*[1] * (ndim - 2), case.rows, case.columns) if ndim > 1 else (case.rows * case.columns,)
 
 
 def _flat(array: Tensor) -> np.ndarray:

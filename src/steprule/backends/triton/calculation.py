@@ -1,13 +1,18 @@
-"""Prints a calculation on single numbers as a Triton kernel."""
+"""Runs a calculation on single numbers as a Triton kernel."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Sequence
+from functools import cache
+from types import ModuleType
 
-from steprule.backends.launcher import Calculation
-from steprule.backends.triton.printer import Printer, module_text
+import torch
+
+from steprule.backends.launcher import Calculation, Scalar
+from steprule.backends.triton.graphs import is_capturing, keep_for_graph
+from steprule.backends.triton.kernels import Launch, load_kernels
+from steprule.backends.triton.printer import Printer, add_up, module_text
+from steprule.backends.triton.uploads import Argument
 from steprule.graph.symbols import leaf, lift, ordered
-
-_SHARES_AT_ONCE = 2048
 
 
 def parameters_of(calculation: Calculation) -> list[str]:
@@ -15,14 +20,14 @@ def parameters_of(calculation: Calculation) -> list[str]:
 
 
 def calculation_text(calculation: Calculation) -> str:
-    """`calculate` takes a pointer for each argument, with a count and a stride for a sum, then one for each result."""
+    """`calculate` takes a pointer for each argument, with a count for a sum, then one for each result."""
     names, printer = parameters_of(calculation), Printer("x", "float64", "[1]", {})
     results = [lift(result) for result in calculation.function(*map(leaf, names))]
     parameters, body = [], ["only = tl.arange(0, 1)"]
     for name in names:
         if name in calculation.sums:
-            parameters += [f"{name}_at", f"{name}_count", f"{name}_stride"]
-            body += _add_up(name)
+            parameters += [f"{name}_at", f"{name}_count"]
+            body += add_up(f"{name}_value", f"{name}_at", f"{name}_count")
         else:
             parameters.append(f"{name}_at")
             body.append(f"{name}_value = tl.load({name}_at + only).to(tl.float64)")
@@ -35,11 +40,46 @@ def calculation_text(calculation: Calculation) -> str:
     return module_text({f"calculate({', '.join(parameters)})": body})
 
 
-def _add_up(name: str) -> Iterator[str]:
-    yield f"total = tl.zeros([{_SHARES_AT_ONCE}], tl.float64)"
-    yield f"done = {name}_count * 0"
-    yield f"while done < {name}_count:"
-    yield f"    share = done + tl.arange(0, {_SHARES_AT_ONCE})"
-    yield f"    total += tl.load({name}_at + share * {name}_stride, share < {name}_count, 0.0)"
-    yield f"    done += {_SHARES_AT_ONCE}"
-    yield f"{name}_value = tl.sum(total, axis=0, keep_dims=True)"
+@cache
+def _kernels_of(calculation: Calculation) -> ModuleType:
+    return load_kernels(calculation_text(calculation))
+
+
+class _LoadedCalculation:
+    def __init__(self, calculation: Calculation, device: torch.device) -> None:
+        self._launch, self._sums = Launch(_kernels_of(calculation).calculate, 1, device), calculation.sums
+        self._arguments = {
+            name: Argument(device, torch.float32 if name in calculation.singles else torch.float64)
+            for name in parameters_of(calculation)
+        }
+        self.results = torch.empty(calculation.results, dtype=torch.float64, device=device).unbind()
+
+    def launch(self, arguments: Sequence[Scalar], results: Sequence[torch.Tensor]) -> None:
+        passed: list[torch.Tensor | int] = []
+        capturing = is_capturing()
+        if capturing:
+            keep_for_graph(*results)
+        for (name, cell), value in zip(self._arguments.items(), arguments, strict=True):
+            pointer = cell.holding(value, capturing)
+            passed += [pointer, pointer.numel()] if name in self._sums else [pointer]
+        self._launch(*passed, *results)
+
+
+class TritonCalculator:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._on_device = device, torch.cuda.device(device if device.type == "cuda" else -1)
+        self._loaded: dict[Calculation, _LoadedCalculation] = {}
+
+    def number(self, value: Scalar) -> torch.Tensor:
+        if isinstance(value, torch.Tensor):
+            return value.to(self._device, torch.float64)
+        return torch.full((), value, dtype=torch.float64, device=self._device)
+
+    def run(self, calculation: Calculation, lasting: Sequence[Scalar], others: Sequence[Scalar]) -> Sequence[Scalar]:
+        if calculation not in self._loaded:
+            self._loaded[calculation] = _LoadedCalculation(calculation, self._device)
+        loaded, kept = self._loaded[calculation], list(map(self.number, lasting))
+        results = [*kept, *loaded.results[len(kept) :]]
+        with self._on_device:
+            loaded.launch([*kept, *others], results)
+        return results

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from steprule.graph.symbols import Symbol
 
+_TERMS_AT_ONCE = 2048
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _FORMS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in {**_SIGNS, "lt": "<", "le": "<=", "eq": "==", "ne": "!="}.items()},
@@ -74,6 +75,17 @@ class Printer:
                 text = _FORMS[symbol.op].format(*map(self.name, symbol.args), real=self.real, sqrt=self._sqrt)
             self._names[symbol] = f"{self._prefix}{len(self._names)}"
             yield f"{self._names[symbol]} = {text}"
+
+
+def add_up(name: str, pointer: str, count: str) -> Iterator[str]:
+    """Statements that give `name` the sum of some float64 numbers, as a tensor of one element."""
+    yield f"{name}_terms = tl.zeros([{_TERMS_AT_ONCE}], tl.float64)"
+    yield f"{name}_done = {count} * 0"
+    yield f"while {name}_done < {count}:"
+    yield f"    place = {name}_done + tl.arange(0, {_TERMS_AT_ONCE})"
+    yield f"    {name}_terms += tl.load({pointer} + place, place < {count}, 0.0)"
+    yield f"    {name}_done += {_TERMS_AT_ONCE}"
+    yield f"{name} = tl.sum({name}_terms, axis=0, keep_dims=True)"
 
 
 def indent(lines: Iterable[str]) -> Iterator[str]:

@@ -1,7 +1,9 @@
 """Parameters that one compiled kernel steps together, through a table of their addresses."""
 
 from collections.abc import Sequence
-from operator import itemgetter
+from functools import partial
+from itertools import chain
+from operator import attrgetter, itemgetter
 
 import numpy as np
 
@@ -32,6 +34,7 @@ class FusedBatch:
         self.handles_gradients = bool(self._handled)
         self.spans = np.array([entry.span for entry in entries], np.int64)
         self._geometries = [entry.route.geometry for entry in entries]
+        self._check_devices()
         self._table = self._make_table()
         self._launcher: Launcher
         # A GPU's launcher keeps copies of its table.
@@ -40,6 +43,15 @@ class FusedBatch:
             self._table, self._launcher = former._table, former._launcher
         else:
             self._launcher = self._make_launcher()
+
+    def _check_devices(self) -> None:
+        """From here on the probe holds each array to its device. A kernel would crash on another device's address."""
+        local, watched = self._host.arrays.local, list[Tensor]()
+        self.add_watched(watched)
+        scratch = (array for entry in self.entries for array in entry.scratch.values())
+        devices = set(map(attrgetter("device"), chain(watched, map(local, scratch))))
+        if len(devices) > 1:
+            raise ValueError(f"a parameter and its state must be on one device, not on {sorted(map(str, devices))}")
 
     def _make_table(self) -> Table:
         """With all that never changes. The probe finds the other addresses."""
@@ -59,8 +71,9 @@ class FusedBatch:
         host, route = self._host, self.entries[0].route
         if route.path == "gpu":
             assert host.gpu
-            scratch = [entry.scratch for entry in self.entries]
-            return host.gpu.launcher(self.program, self._table, scratch, host.arrays.local(self._params[0]))
+            return host.gpu.launcher(
+                self.program, self._table, partial(_written_by, host, self.entries), self._params[0]
+            )
         launcher = CpuLauncher(self.program, self._table, host.devices.cpu_threads, route.view_axes)
         if not (route.geometry.dense or route.view_axes):
             launcher.use_chunks(np.concatenate([_runs_of_view(row, entry) for row, entry in enumerate(self.entries)]))
@@ -124,6 +137,12 @@ class FusedBatch:
 
     def totals(self, each: Pass) -> Sequence[Scalar]:
         return self._launcher.totals(each)
+
+
+def _written_by(host: Host, entries: list[Entry]) -> list[Tensor]:
+    """As views, which keep the memory alive even if their arrays are pointed elsewhere."""
+    arrays = (array for entry in entries for array in (entry.param, *entry.state.values(), *entry.scratch.values()))
+    return [host.arrays.local(array)[...] for array in arrays if host.arrays.is_array(array)]
 
 
 def _runs_of_view(row: int, entry: Entry) -> Table:

@@ -11,6 +11,7 @@ from steprule.backends.arrays.library import Tensor
 from steprule.engine.host import Host
 from steprule.engine.planning.entry import Entry
 from steprule.engine.planning.workspace import Workspace
+from steprule.graph.calls import MatrixLibrary
 from steprule.graph.shapes import Shape
 from steprule.program import MatrixCall
 
@@ -49,8 +50,8 @@ def in_stacks(host: Host, entries: list[Entry]) -> list[list[Entry]]:
 class Stack:
     """Points each entry's scratch at its place in `buffer`, where those of one layout lie together."""
 
-    def __init__(self, host: Host, entries: list[Entry], buffer: Tensor, workspace: Workspace) -> None:
-        self._host, self._first, self._workspace = host, entries[0], workspace
+    def __init__(self, host: Host, entries: list[Entry], buffer: Tensor, library: MatrixLibrary) -> None:
+        self._host, self._first, self._library = host, entries[0], library
         self._function = _call(entries[0]).function
         self._in_memory_order: list[Tensor] = []
         for _, alike in groupby(entries, key=_layout):
@@ -70,12 +71,12 @@ class Stack:
             result = processes.map_whole_matrices(self._on_one, self._as_weights, self._first.param)
             arrays.assign(self._as_weights, result)
         elif self._first.route.geometry.size:
-            results = self._function(self._workspace, self._in_memory_order)
+            results = self._function(self._library, self._in_memory_order)
             for matrices, result in zip(self._in_memory_order, results, strict=True):
                 arrays.assign(matrices, result)
 
     def _on_one(self, matrices: Tensor) -> Tensor:
-        return self._function(self._workspace, [matrices])[0] if math.prod(matrices.shape) else matrices
+        return self._function(self._library, [matrices])[0] if math.prod(matrices.shape) else matrices
 
 
 def make_stacks(host: Host, batches: list[list[Entry]]) -> list[Stack]:
@@ -92,5 +93,7 @@ def make_stacks(host: Host, batches: list[list[Entry]]) -> list[Stack]:
         if kind(entries) not in shared:
             buffer = arrays.empty(arrays.local(entries[0].param), _call(entries[0]).array.dtype, (size(entries),))
             arrays.assign(buffer, 0.0)
-            shared[kind(entries)] = buffer, Workspace(arrays)
+            # Other devices' allocators reuse memory by themselves, and know what a CUDA graph has recorded.
+            library: MatrixLibrary = Workspace(arrays) if str(buffer.device) == "cpu" else arrays.library
+            shared[kind(entries)] = buffer, library
     return [Stack(host, entries, *shared[kind(entries)]) for entries in batches]

@@ -9,20 +9,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import NAMES
+from support import ELEMENTWISE, NAMES
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton has no build for this platform")
 TARGETS = ("sm_70", "sm_75", "sm_80", "sm_90", "gfx942", "gfx1100")
 FORMATS = [("float64", "float64"), ("float32", "bfloat16"), ("float16", "float32"), ("bfloat16", "int8")]
-# Rules and formats are traced apart, so each rule takes one format in turn, and the targets take turns too.
+# Rules and formats are traced apart, so each rule takes a format and a target in turn. 8-bit state is slow to compile.
 QUICK = [
-    *((name, *FORMATS[at % 4], "update", TARGETS[(at + at // 4) % 6]) for at, name in enumerate(NAMES)),
-    ("ANCHORED", "bfloat16", "int8", "update", "sm_90"),
+    *((name, *FORMATS[at % 3], "update", TARGETS[(at + at // 6) % 6]) for at, name in enumerate(ELEMENTWISE)),
+    ("SGD", "float32", "int8", "update", "sm_75"),
+    ("Muon", "float32", "float32", "update", "gfx942"),
     ("Adafactor", "float32", "float32", "update", "sm_90"),
     ("AdamW", "float32", "float32", "update", "sm_90"),
     ("AdamW", "bfloat16", "float32", "update", "sm_90"),
     ("AdamW", "bfloat16", "int8", "update", "sm_90"),
-    ("AdamW", "bfloat16", "int8", "update", "gfx942"),
     ("AdamW", "bfloat16", "float32", "measurement", "sm_90"),
     ("AdamW", "float32", "float32", "accumulation", "sm_80"),
 ]

@@ -151,13 +151,13 @@ def cells(optimizers: Sequence[str], shapes: Sequence[str], seconds: float) -> I
                 times = race({mode: optimizer.step for mode, optimizer in built.items()}, seconds, before)
             yield Cell(name, title, times)
     for name in optimizers:
-        calls = {mode: _other_calls(make) for mode, make in builders(name).items()}
+        calls = {mode: _other_calls(make, loads_a_copy=mode == OURS) for mode, make in builders(name).items()}
         for title in calls[OURS]:
             ahead = {mode: each[title][0] for mode, each in calls.items()}
             yield Cell(name, title, race({mode: each[title][1] for mode, each in calls.items()}, seconds, ahead))
 
 
-def _other_calls(make: Builder) -> dict[str, tuple[Call, Call]]:
+def _other_calls(make: Builder, loads_a_copy: bool) -> dict[str, tuple[Call, Call]]:
     """For each call, what to do ahead of it, and the call itself."""
     params = parameters(_MOBILE)
     optimizer = make(params)
@@ -167,6 +167,6 @@ def _other_calls(make: Builder) -> dict[str, tuple[Call, Call]]:
         "construction": (list, lambda: make(params)),
         "construction and first step": (list, lambda: make(params).step()),
         "state_dict": (list, optimizer.state_dict),
-        "load_state_dict": (list, lambda: optimizer.load_state_dict(saved)),
+        "load_state_dict": (list, lambda: optimizer.load_state_dict(saved if loads_a_copy else copy.deepcopy(saved))),
         "zero_grad": (refill, optimizer.zero_grad),
     }

@@ -3,7 +3,6 @@
 import copy
 import math
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -132,7 +131,7 @@ def test_a_step_can_be_captured_straight_after_loading(device, monkeypatch):
     with monkeypatch.context() as capturing:
         capturing.setattr(torch.cuda, "is_initialized", lambda: True)
         capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        capturing.setattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph", SimpleNamespace, raising=False)
+        capturing.setattr(torch.cuda, "CUDAGraph", object)
         run(loaded, 1, 3)
     # A replay would start from the loaded count again, if the captured step had put it on the device.
     assert loaded._engine.plan is plan and loaded.param_groups[0]["accumulated_batches"] is count and count == 0

@@ -37,6 +37,8 @@ def test_a_cuda_graph_replays_under_a_schedule(settings, reloaded):
 @pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon"])
 @pytest.mark.parametrize("ending", ["new plan", "loaded", "new memory", "deleted"])
 def test_a_graph_owns_all_that_it_writes(name, ending):
+    if ending == "deleted" and not hasattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph"):
+        pytest.skip("with this torch, the optimizer holds the graph's memory")
     weights = [randn(64, 96).cuda(), randn(300, 40).cuda()]
     optimizer = getattr(optim, name)(weights, capturable=True, max_grad_norm=1.0, state_dtype="int8")
     grads = [weight.grad for weight in run(optimizer, 1)]
@@ -101,6 +103,25 @@ def test_a_step_never_waits_for_the_device(settings):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not torch.equal(start[0], parameters(optimizer)[0])
+
+
+@pytest.mark.parametrize("tensors", [2, 900, 2000])
+def test_new_rates_and_addresses_are_sent_behind_a_busy_device(tensors):
+    """torch's own check for waits cannot see one inside the driver."""
+    busy, idle = (optim.SGD([torch.zeros(4, device="cuda") for _ in range(tensors)], momentum=0.5) for _ in range(2))
+    grads = [torch.full((tensors, 4), size, device="cuda") for size in (1.0, 2.0, 3.0)]
+    for optimizer in (idle, busy):
+        for step, rows in enumerate(grads):
+            if optimizer is busy and step == 1:
+                torch.cuda._sleep(2 * 10**9)
+            optimizer.param_groups[0]["lr"] = 0.1 * (step + 1)
+            for param, row in zip(parameters(optimizer), rows, strict=True):
+                param.grad = row
+            optimizer.step()
+            if optimizer is idle:
+                torch.cuda.synchronize()
+    assert not torch.cuda.current_stream().query()
+    assert_identical(parameters(busy), parameters(idle))
 
 
 def test_state_follows_a_parameter_and_devices_mix():

@@ -10,6 +10,7 @@ from torch import Tensor
 from steprule.backends.chunks import Table
 from steprule.backends.launcher import Calculator, Launcher
 from steprule.backends.triton.calculation import TritonCalculator
+from steprule.backends.triton.device import GpuDevice
 from steprule.backends.triton.graphs import is_capturing
 from steprule.backends.triton.launcher import TritonLauncher
 from steprule.backends.triton.loops import LONGEST_AXIS
@@ -28,18 +29,23 @@ class TritonGpu:
     """It trusts the kernels, which only their check may do."""
 
     def __init__(self) -> None:
+        self._devices: dict[torch.device, GpuDevice] = {}
         self._calculators: dict[torch.device, Calculator] = {}
 
     def fault(self, program: Program, like: Tensor, clips: bool) -> str | None:
         return None
 
-    def launcher(self, program: Program, table: Table, arrays: Callable[[], object], like: Tensor) -> Launcher:
+    def launcher(self, program: Program, table: Table, written: Callable[[], object], like: Tensor) -> Launcher:
         # Split tensors need one more kernel, which the check must try too.
-        return TritonLauncher(program, table, arrays, like.device, is_split=True)
+        return TritonLauncher(program, table, written, self._device_of(like), is_split=True)
 
     def calculator(self, like: Tensor) -> Calculator:
+        gpu = self._device_of(like)
+        return self._calculators.setdefault(gpu.device, TritonCalculator(gpu))
+
+    def _device_of(self, like: Tensor) -> GpuDevice:
         device = local(like).device
-        return self._calculators.setdefault(device, TritonCalculator(device))
+        return self._devices.setdefault(device, GpuDevice(device))
 
 
 class CheckedGpu(TritonGpu):
@@ -63,14 +69,14 @@ class CheckedGpu(TritonGpu):
         _warn_once(fault)
         return fault
 
-    def launcher(self, program: Program, table: Table, arrays: Callable[[], object], like: Tensor) -> Launcher:
+    def launcher(self, program: Program, table: Table, written: Callable[[], object], like: Tensor) -> Launcher:
         if is_capturing():
             raise RuntimeError(_NOT_WHILE_CAPTURING)
         shard = local(like)
         # The floats that a user writes over 8-bit state get a program of their own, after the route has been chosen.
         if (program, shard.device, True) not in _findings and (fault := self.fault(program, shard, clips=False)):
             raise RuntimeError(fault)
-        return TritonLauncher(program, table, arrays, shard.device, is_split=is_dtensor(like))
+        return TritonLauncher(program, table, written, self._device_of(like), is_split=is_dtensor(like))
 
 
 @cache

@@ -1,7 +1,7 @@
 """Tries a program's GPU kernels on scratch tensors, against the array path."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from steprule.engine.host import Devices, Host, Path
 from steprule.engine.inputs import StepInputs
 from steprule.engine.options import complete
 from steprule.engine.planning.routing import Programs
+from steprule.graph.calls import MatrixLibrary
 from steprule.graph.leaves import Array
 from steprule.graph.passes import Pass
 from steprule.graph.shapes import ELEMENT, Shape
@@ -53,7 +54,7 @@ def self_check(host: Host, program: Program, device: torch.device, clips: bool) 
     """
     noise = _NOISE[program.precision]
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        start = _Trial(host, program, device, clips)
+        start = _Trial(host, _without_matrix_function(program), device, clips)
         start.step("array", seed=1)
         expected, *nudged = (start.next_values("array", nudge) for nudge in (0.0, noise, -noise))
         try:
@@ -63,6 +64,8 @@ def self_check(host: Host, program: Program, device: torch.device, clips: bool) 
             return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     is_compact = program.compact_remainder or program.state_dtype != program.precision
     rounding = dict.fromkeys(("weight", AVERAGE), _COMPACT_WEIGHT_ERROR if is_compact else 0.0)
+    if program.matrix_call:
+        rounding = {name: error + 2 * EPSILON[program.matrix_call.array.dtype] for name, error in rounding.items()}
     for name, values in expected.items():
         spread = np.nan_to_num(np.maximum(*(abs(other[name] - values) for other in nudged)), nan=np.inf)
         size = abs(values[np.isfinite(values)]).max(initial=0.0)
@@ -72,6 +75,25 @@ def self_check(host: Host, program: Program, device: torch.device, clips: bool) 
         if not (is_same | (abs(actual[name] - values) <= allowed)).all():
             return f"their {name} differs from the array path's"
     return None
+
+
+class _Identity:
+    allows_bfloat16 = True
+
+    def family(self, shape: Sequence[int]) -> Hashable:
+        return None
+
+    def __call__(self, library: MatrixLibrary, stacks: list[Tensor]) -> list[Tensor]:
+        return stacks
+
+
+def _without_matrix_function(program: Program) -> Program:
+    """With the same kernels. The function is none of them, and would magnify harmless differences of rounding."""
+    if not program.matrix_call:
+        return program
+    twin = copy.copy(program)
+    vars(twin)["matrix_call"] = program.matrix_call._replace(function=_Identity())
+    return twin
 
 
 class _OnePath:

@@ -8,7 +8,8 @@ from types import ModuleType
 import torch
 
 from steprule.backends.launcher import Calculation, Scalar
-from steprule.backends.triton.graphs import is_capturing, keep_for_graph
+from steprule.backends.triton.device import GpuDevice
+from steprule.backends.triton.graphs import Recording
 from steprule.backends.triton.kernels import Launch, load_kernels
 from steprule.backends.triton.printer import Printer, add_up, module_text
 from steprule.backends.triton.uploads import Argument
@@ -46,28 +47,28 @@ def _kernels_of(calculation: Calculation) -> ModuleType:
 
 
 class _LoadedCalculation:
-    def __init__(self, calculation: Calculation, device: torch.device) -> None:
-        self._launch, self._sums = Launch(_kernels_of(calculation).calculate, 1, device), calculation.sums
+    def __init__(self, calculation: Calculation, gpu: GpuDevice) -> None:
+        device = gpu.device
+        self._launch, self._sums = Launch(_kernels_of(calculation).calculate, 1, gpu), calculation.sums
         self._arguments = {
             name: Argument(device, torch.float32 if name in calculation.singles else torch.float64)
             for name in parameters_of(calculation)
         }
         self.results = torch.empty(calculation.results, dtype=torch.float64, device=device).unbind()
 
-    def launch(self, arguments: Sequence[Scalar], results: Sequence[torch.Tensor]) -> None:
+    def launch(self, arguments: Sequence[Scalar], results: Sequence[torch.Tensor], recording: Recording) -> None:
         passed: list[torch.Tensor | int] = []
-        capturing = is_capturing()
-        if capturing:
-            keep_for_graph(*results)
+        if recording is not None:
+            recording += results
         for (name, cell), value in zip(self._arguments.items(), arguments, strict=True):
-            pointer = cell.holding(value, capturing)
+            pointer = cell.holding(value, recording)
             passed += [pointer, pointer.numel()] if name in self._sums else [pointer]
         self._launch(*passed, *results)
 
 
 class TritonCalculator:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._on_device = device, torch.cuda.device(device if device.type == "cuda" else -1)
+    def __init__(self, gpu: GpuDevice) -> None:
+        self._gpu, self._device = gpu, gpu.device
         self._loaded: dict[Calculation, _LoadedCalculation] = {}
 
     def number(self, value: Scalar) -> torch.Tensor:
@@ -77,9 +78,9 @@ class TritonCalculator:
 
     def run(self, calculation: Calculation, lasting: Sequence[Scalar], others: Sequence[Scalar]) -> Sequence[Scalar]:
         if calculation not in self._loaded:
-            self._loaded[calculation] = _LoadedCalculation(calculation, self._device)
+            self._loaded[calculation] = _LoadedCalculation(calculation, self._gpu)
         loaded, kept = self._loaded[calculation], list(map(self.number, lasting))
         results = [*kept, *loaded.results[len(kept) :]]
-        with self._on_device:
-            loaded.launch([*kept, *others], results)
+        with self._gpu.made_current():
+            loaded.launch([*kept, *others], results, self._gpu.graphs.recording())
         return results

@@ -3,13 +3,14 @@
 import hashlib
 import linecache
 import sys
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from steprule.backends.triton.device import GpuDevice
 from steprule.backends.triton.tiles import THREADS
 
 
@@ -30,22 +31,28 @@ def options_for(lanes: int) -> dict[str, int]:
     return {"num_warps": max(THREADS // lanes, 1), "enable_fp_fusion": True}
 
 
-@cache
-def _lanes_of(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).warp_size if torch.version.hip else 32
-
-
 class Launch:
-    """A kernel with a number of programs. Its arguments must keep their types from call to call."""
+    """A kernel with a number of programs, on the current device. Its arguments must keep their types."""
 
-    def __init__(self, kernel: Any, programs: int, device: torch.device) -> None:
-        self._kernel, self._grid, self._device = kernel, (programs, 1, 1), device
-        self._compiled: Callable[..., None] | None = None
+    def __init__(self, kernel: Any, programs: int, gpu: GpuDevice) -> None:
+        self._kernel, self._programs, self._gpu = kernel, programs, gpu
+        self._run: Callable[..., None] | None = None
 
     def __call__(self, *arguments: torch.Tensor | int) -> None:
-        if self._compiled:
-            self._compiled(*arguments)
-            return
-        # Triton takes longer to look a kernel up than to launch it. Its interpreter gives nothing to keep.
-        compiled = self._kernel[self._grid](*arguments, **options_for(_lanes_of(self._device)))
-        self._compiled = None if compiled is None else compiled[self._grid]
+        if self._run is None:
+            self._run = self._compiled(arguments)
+        self._run(*arguments)
+
+    def _compiled(self, arguments: Sequence[torch.Tensor | int]) -> Callable[..., None]:
+        """Triton's own way to launch looks the kernel up each time, which takes longer than the launch."""
+        import triton
+
+        options, programs = options_for(self._gpu.lanes), self._programs
+        compiled = self._kernel.warmup(*arguments, grid=(programs,), **options)
+        if compiled is None:
+            # Triton's interpreter compiles nothing.
+            return partial(self._kernel[(programs,)], **options)
+        run, stream_of, device = compiled.run, triton.runtime.driver.active.get_current_stream, self._gpu.device.index
+        # The last three are for a profiler's hooks.
+        fixed = (compiled.function, compiled.packed_metadata, None, None, None)
+        return lambda *arguments: run(programs, 1, 1, stream_of(device), *fixed, *arguments)

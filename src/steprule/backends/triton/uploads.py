@@ -1,44 +1,61 @@
 """Sends small tables and numbers to a device, without waiting for it, and only when they have changed."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import torch
 
-from steprule.backends.launcher import Scalar
-from steprule.backends.triton.graphs import keep_for_graph
+from steprule.backends.launcher import Scalar, SettingsTable
+from steprule.backends.triton.graphs import Recording
+
+# CUDA takes this much from ordinary memory at once, and does not wait for the device. ROCm makes no such promise.
+_MOST_UNPINNED_BYTES = 0 if torch.version.hip else 2**16
 
 
 class Mirror:
     """A device copy of a small host table."""
 
-    def __init__(self, like: np.ndarray, device: torch.device) -> None:
-        self.buffer = torch.empty_like(torch.from_numpy(like), device=device)
-        self._sent = b""
+    def __init__(self, table: np.ndarray, device: torch.device) -> None:
+        self.table, self._source = table, torch.from_numpy(table)
+        self.buffer = torch.empty_like(self._source, device=device)
+        self._sent: bytes | None = None
         # Once a CUDA graph writes the buffer, what it holds is unknown.
         self._is_replayed = False
 
-    def send(
-        self, table: np.ndarray, capturing: bool, on_device: Mapping[tuple[int, int], torch.Tensor] = {}
-    ) -> torch.Tensor:
-        """`on_device` gives the cells whose values are device tensors."""
-        content = table.tobytes()
-        self._is_replayed |= capturing
-        if content != self._sent or self._is_replayed:
+    def send(self, recording: Recording = None) -> torch.Tensor:
+        content = self.table.tobytes()
+        if content == self._sent and recording is None and not self._is_replayed:
+            return self.buffer
+        source = self._source
+        if recording is not None or len(content) > _MOST_UNPINNED_BYTES:
             # The device reads this copy later, when the host table may have moved on.
-            staged = torch.empty(table.shape, dtype=self.buffer.dtype, device="cpu", pin_memory=self.buffer.is_cuda)
-            staged.numpy()[...] = table
-            self.buffer.copy_(staged, non_blocking=True)
-            self._sent = content
-            if capturing:
-                keep_for_graph(self.buffer, staged, *on_device.values())
-        for cell, value in on_device.items():
-            self.buffer[cell].copy_(value.reshape(()), non_blocking=True)
+            source = torch.empty_like(source, pin_memory=self.buffer.is_cuda).copy_(source)
+        if recording is not None:
+            self._is_replayed = True
+            recording += (self.buffer, source)
+        self.buffer.copy_(source, non_blocking=True)
+        self._sent = content
         return self.buffer
 
 
 def to_device(table: np.ndarray, device: torch.device) -> torch.Tensor:
-    return Mirror(table, device).send(table, capturing=False)
+    return Mirror(table, device).send()
+
+
+class SettingsMirror:
+    """A device's copy of an optimizer's settings, which all of its launchers there share."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._mirror: Mirror | None = None
+
+    def send(self, settings: SettingsTable, recording: Recording) -> torch.Tensor:
+        if self._mirror is None or self._mirror.table is not settings.table:
+            self._mirror = Mirror(settings.table, self._device)
+        buffer = self._mirror.send(recording)
+        for cell, value in settings.on_device.items():
+            buffer[cell].copy_(value.reshape(()), non_blocking=True)
+            if recording is not None:
+                recording.append(value)
+        return buffer
 
 
 class Argument:
@@ -49,13 +66,13 @@ class Argument:
         self._holds: float | None = None
         self._is_replayed = False
 
-    def holding(self, value: Scalar, capturing: bool) -> torch.Tensor:
+    def holding(self, value: Scalar, recording: Recording) -> torch.Tensor:
         """`value` may be an array of shares."""
         cell = self._cell
-        if capturing:
+        if recording is not None:
             self._is_replayed = True
-            keep_for_graph(cell, value)
-        if isinstance(value, torch.Tensor):
+            recording += (cell, value)
+        if not isinstance(value, int | float):
             if value.device == cell.device and value.dtype == cell.dtype:
                 return value
             self._holds = None

@@ -43,10 +43,25 @@ class Update(NamedTuple):
 
 
 def trace_update(
-    variant: Variant, weight: WeightFormat, state: StateFormat, g: Symbol, t: Symbol, resolution: Value
+    variant: Variant,
+    weight: WeightFormat,
+    state: StateFormat,
+    g: Symbol,
+    t: Symbol,
+    resolution: Value,
+    counts: bool = True,
 ) -> Update:
-    """The rule's own update, with what every rule has around it: clipping by value, `maximize` and weight decay."""
+    """The rule's own update, with what every rule has around it: clipping by value, `maximize` and weight decay.
+
+    Without `counts`, `t` cannot tell the first step from the others.
+    """
     h, p, shrink = variant.hyperparameters(resolution), weight.read(), lift(0)
+
+    def read(name: str) -> Symbol:
+        # Other weights may have been loaded since the copy was made.
+        is_copy = counts and variant.rule.state[name].kind == "copy"
+        return where(t > 1, state.read(name), p) if is_copy else state.read(name)
+
     if h.max_grad_value is not None:
         g = minimum(maximum(g, -h.max_grad_value), h.max_grad_value)
     if h.maximize:
@@ -56,9 +71,14 @@ def trace_update(
             shrink = lift(h.lr * h.weight_decay)
         else:
             g = g + h.weight_decay * p
-    change, new_state = variant.trace(state.read, g, p, t, resolution)
+    change, new_state = variant.trace(read, g, p, t, resolution)
     # This is not `p + delta`, in which an infinite weight would turn into NaN.
     return Update((1 - shrink) * p - change, _negated(unspread(change + shrink * p)), new_state)
+
+
+def copies_weight(variant: Variant) -> bool:
+    """Whether some slot starts as the weight."""
+    return any(variant.rule.state[name].kind == "copy" for name in variant.switched_on)
 
 
 def _negated(value: Symbol) -> Symbol:
@@ -95,6 +115,8 @@ class Program:
     # Of the weight's moving average, or None if none is kept.
     average_dtype: str | None = None
     stochastic_weight: bool = False
+    # Set on a program that stands in for one with compact state, whose rounding noise needs the count.
+    keeps_counting: bool = False
 
     @cached_property
     def precision(self) -> str:
@@ -134,7 +156,7 @@ class Program:
     def kept(self) -> tuple[Array, ...]:
         """The arrays that last from step to step, in the optimizer's state."""
         kept = [collapsed_array(array) if self.is_collapsed else array for array in self.state.arrays]
-        if self.variant.keeps_step or STEP.load() in self._nodes:
+        if self.variant.keeps_step or self.keeps_counting or STEP.load() in self._nodes:
             kept.insert(0, STEP)
         if self.weight.remainder:
             kept.append(self.weight.remainder)
@@ -166,7 +188,7 @@ class Program:
         buffer, so it makes a private count, of 0 or 1, with each plan.
         """
         rounds_at_random = self.state_dtype != self.precision or self.compact_remainder or self.stochastic_weight
-        plain = not (rounds_at_random or self.accumulates or self.average)
+        plain = not (rounds_at_random or self.accumulates or self.average or copies_weight(self.variant))
         return plain and not self.variant.keeps_step and STEP in self.kept
 
     @cached_property

@@ -1,86 +1,27 @@
-"""Puts an average of the weights in their place for evaluation, and brings the training weights back.
-
-A 16-bit weight's remainder belongs to the training weight, and is never touched here.
-"""
+"""Puts an average of the weights in their place for evaluation, and brings the training weights back."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from steprule.backends.arrays.library import Tensor
-from steprule.engine.allocation import check_memory, laid_out_like
-from steprule.engine.ema import ema_decay_of
+from steprule.engine.allocation import laid_out_like
 from steprule.engine.engine import Engine
-from steprule.engine.host import Arrays
-from steprule.engine.inputs import Group, ParamState, State, naming, parameter_name
+from steprule.engine.inputs import Group, State
 from steprule.engine.interrupts import uninterrupted
-from steprule.engine.options import SHOWS_AVERAGE
+from steprule.engine.options import SHOWS_AVERAGE, shows_average
 from steprule.engine.several_rules import rule_of
-from steprule.engine.state.remainders import joined
+from steprule.engine.state.averaged import (
+    TRAINING_WEIGHT,
+    AveragedWeight,
+    average_of,
+    averaged_weights,
+    drop_training_weights,
+    has_modes,
+    in_other_mode,
+    keeps_training_weights,
+    with_states,
+)
 from steprule.graph.shapes import ELEMENT
-from steprule.rules import Average, Rule
-from steprule.storage.average import AVERAGE, AVERAGE_COUNT
-from steprule.storage.bits import HALVES, precision_for
-
-# After `eval()`, the training weight waits in the state under this key, so that checkpoints carry it.
-TRAINING_WEIGHT = "training_weight"
-
-
-def _average_of(rule: Rule, group: Group) -> Average | None:
-    return rule.average or (None if ema_decay_of(rule, group) is None else Average(AVERAGE))
-
-
-def begun_average(rule: Rule, group: Group, state: ParamState) -> Average | None:
-    """None also for a parameter that has not been stepped, which is its own average."""
-    average = _average_of(rule, group)
-    return average if average and average.key in state and state.get(AVERAGE_COUNT.key, 1) > 0 else None
-
-
-class _AveragedWeight:
-    """One parameter that has an average."""
-
-    def __init__(self, arrays: Arrays, average: Average, param: Tensor, state: ParamState, group: Group) -> None:
-        self._arrays, self._average, self._group = arrays, average, group
-        self.param, self.state, self._weight = param, state, arrays.local(param)
-        self._dtype = arrays.dtype(self._weight)
-        check_memory(arrays, self._weight, written=True)
-        for key in state.keys() & {average.key, TRAINING_WEIGHT}:
-            if tuple(state[key].shape) != tuple(param.shape):
-                raise ValueError(f"its state {key!r} has shape {tuple(state[key].shape)}, not {tuple(param.shape)}")
-
-    def copy(self) -> Tensor:
-        return self._like_weight(self._weight, self._dtype, copy=True)
-
-    def assign(self, value: Tensor) -> None:
-        self._arrays.assign(self._weight, value)
-
-    def average_for(self, training: Tensor) -> Tensor:
-        """Rounded to the weight's dtype."""
-        return self._like_weight(self._average.of(self._exact(training), self._anchor(), self._group), self._dtype)
-
-    def training_weight(self) -> Tensor:
-        """The one that was put aside. Without one, or where the weight was edited, it follows from the average."""
-        shown, anchor = self._like_weight(self._weight, precision_for(self._dtype)), self._anchor()
-        reach = self._average.reach(self._group)
-        # An average that does not depend on the weight says nothing about it, so there an edit is taken as it is.
-        derived = self._like_weight(anchor + (shown - anchor) / reach if reach else shown, self._dtype)
-        if TRAINING_WEIGHT not in self.state:
-            return derived
-        kept = self._like_weight(self._arrays.local(self.state[TRAINING_WEIGHT]), self._dtype)
-        is_unedited = (self._weight == self.average_for(kept)) | (self._weight == kept)
-        return self._arrays.library.xp.where(is_unedited, kept, derived)
-
-    def _anchor(self) -> Tensor:
-        return self._like_weight(self._arrays.local(self.state[self._average.key]), precision_for(self._dtype))
-
-    def _exact(self, training: Tensor) -> Tensor:
-        if self._dtype in HALVES:
-            return joined(self._arrays, training, self.state)
-        return self._like_weight(training, self._dtype)
-
-    def _like_weight(self, value: Tensor, dtype: str, copy: bool = False) -> Tensor:
-        # NumPy's arithmetic on an array without axes gives a scalar.
-        return laid_out_like(self._arrays, value, self._weight, dtype, copy or not self._arrays.is_array(value))
 
 
 class Averaging:
@@ -89,7 +30,6 @@ class Averaging:
     param_groups: list[Group]
     state: Any
     _engine: Engine
-    _open_blocks = 0
 
     def _editing_weights(self) -> AbstractContextManager[object]:
         """The front end's conditions for writing to weights. It raises where not all of them can be reached."""
@@ -98,14 +38,15 @@ class Averaging:
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Inside this block the parameters hold their average. Afterwards they are as before, bit for bit."""
-        if not any(_average_of(rule_of(group, self._engine.rule), group) for group in self.param_groups):
+        if not any(average_of(rule_of(group, self._engine.rule), group) for group in self.param_groups):
             raise RuntimeError("this optimizer keeps no average of its weights: construct it with ema_decay=")
-        was_showing = self._shows_average()
+        was_showing = shows_average(self.param_groups)
         unmarked = [group for group in self.param_groups if SHOWS_AVERAGE not in group]
         with self._editing_weights():
-            weights = [] if was_showing else self._averaged()
+            settled = self._settled()
+            weights = [] if was_showing else settled
             originals = [weight.copy() for weight in weights]
-        self._open_blocks += 1
+        self._engine.open_blocks += 1
         try:
             with self._editing_weights():
                 self._mark(True)
@@ -119,30 +60,55 @@ class Averaging:
                 self._mark(was_showing)
                 for group in () if was_showing else unmarked:
                     group.pop(SHOWS_AVERAGE, None)
-                self._open_blocks -= 1
+                self._engine.open_blocks -= 1
 
     def _refuse_inside_block(self, action: str) -> None:
-        if self._open_blocks:
+        if self._engine.open_blocks:
             raise RuntimeError(f"the optimizer cannot be {action} inside averaged_weights(): leave the block first")
 
-    def _shows_average(self) -> bool:
-        return any(group.get(SHOWS_AVERAGE) for group in self.param_groups)
-
-    def _mark(self, shows_average: bool) -> None:
+    def _mark(self, is_showing: bool) -> None:
         for group in self.param_groups:
-            group[SHOWS_AVERAGE] = shows_average
+            group[SHOWS_AVERAGE] = is_showing
 
-    def _averaged(self) -> list[_AveragedWeight]:
-        host, weights = self._engine.host, {}
-        places = ((at, index) for at, group in enumerate(self.param_groups) for index in range(len(group["params"])))
-        for position, (at, index) in enumerate(places):
-            group = self.param_groups[at]
-            param = group["params"][index]
-            state = self.state.get(host.state.key(position, param), {})
-            if average := begun_average(rule_of(group, self._engine.rule), group, state):
-                with naming(parameter_name(group, at, index)):
-                    weights[id(param)] = _AveragedWeight(host.arrays, average, param, state, group)
-        return list(weights.values())
+    def _members(self) -> list[list[Any]]:
+        return [group["params"] for group in self.param_groups]
+
+    def _averaged(self) -> list[AveragedWeight]:
+        return averaged_weights(self._engine.host, self._engine.rule, self.param_groups, self._members(), self.state)
+
+    def _settled(self) -> list[AveragedWeight]:
+        """The averaged weights, brought into the optimizer's mode if the model was saved in the other."""
+        weights, is_showing = self._averaged(), shows_average(self.param_groups)
+        with uninterrupted():
+            for weight in in_other_mode(weights, is_showing):
+                weight.assign(weight.average_for(weight.kept()) if is_showing else weight.kept())
+        return weights
+
+    def _training_weights(self) -> dict[int, Any]:
+        """For a checkpoint, by the identity of the state that each belongs in.
+
+        Both modes save the same keys, because a distributed checkpoint reads only those that the loader has.
+        """
+        host, own, groups, found = self._engine.host, self._engine.rule, self.param_groups, {}
+        if not any(rule_of(group, own).average for group in groups):
+            return {}
+        begun = {id(weight.param): weight for weight in self._averaged()} if shows_average(groups) else {}
+        for group, param, _, state in with_states(host, groups, self._members(), self.state):
+            is_missing = not host.arrays.is_array(state.get(TRAINING_WEIGHT)) and not host.arrays.awaits_shape(param)
+            if is_missing and has_modes(rule_of(group, own), group):
+                local = begun[id(param)].training_weight() if id(param) in begun else host.arrays.local(param)
+                # Such a checkpoint is read in place, and must not reach the parameter by this way.
+                copy = laid_out_like(host.arrays, local, local, host.arrays.dtype(local), copy=True)
+                found[id(state)] = host.arrays.wrap(copy, param, ELEMENT)
+        return found
+
+    def _with_training_weights(self, states: Mapping[Any, Any]) -> dict[Any, Any]:
+        """`states` has the live dicts, under a checkpoint's keys."""
+        found = self._training_weights()
+        return {
+            key: {**each, TRAINING_WEIGHT: found[id(each)]} if id(each) in found else each
+            for key, each in states.items()
+        }
 
 
 class Modes(Averaging):
@@ -151,27 +117,33 @@ class Modes(Averaging):
     def eval(self) -> None:
         """Puts the average in the parameters, for evaluating or saving the model. No step is taken until `train()`."""
         with uninterrupted(), self._editing_weights():
-            if self._shows_average():
+            weights = self._settled()
+            if shows_average(self.param_groups):
                 return
-            weights, arrays = self._averaged(), self._engine.host.arrays
             originals = [weight.copy() for weight in weights]
             self._mark(True)
             for weight, original in zip(weights, originals, strict=True):
-                weight.state[TRAINING_WEIGHT] = arrays.wrap(original, weight.param, ELEMENT)
+                weight.put_aside(original)
             for weight, original in zip(weights, originals, strict=True):
                 weight.assign(weight.average_for(original))
 
     def train(self) -> None:
         """Brings the training weights back, bit for bit."""
         self._refuse_inside_block("put in training mode")
-        # Trainers call this before every step.
-        if not self._shows_average():
+        is_showing, has_stepped = shows_average(self.param_groups), self._engine.plan is not None
+        if not is_showing:
+            # Trainers call this before every step, but the modes can differ only from a load until the next one.
+            if not has_stepped and keeps_training_weights(self.state):
+                with self._editing_weights():
+                    self._settled()
             return
         with uninterrupted(), self._editing_weights():
             weights = self._averaged()
             for weight, value in zip(weights, [weight.training_weight() for weight in weights], strict=True):
                 weight.assign(value)
-                weight.state.pop(TRAINING_WEIGHT, None)
+            # Otherwise the model may be yet to be loaded, and the next step needs these to check it.
+            if has_stepped:
+                drop_training_weights(self.state)
             self._mark(False)
 
     def load_state_dict(self, state_dict: Any) -> None:

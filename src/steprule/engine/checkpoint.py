@@ -8,14 +8,24 @@ from steprule.backends.arrays.library import Tensor
 from steprule.engine.ema import EMA_DECAY
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import Group, naming, parameter_name
-from steprule.engine.options import FORMAT_VERSION, OPTIONS, PENDING, ROUNDING, check_shared_options, complete
+from steprule.engine.options import (
+    FORMAT_VERSION,
+    OPTIONS,
+    PENDING,
+    ROUNDING,
+    check_shared_options,
+    complete,
+    shows_average,
+)
 from steprule.engine.planning.gradients import GradientForm
 from steprule.engine.planning.routing import choose_route
 from steprule.engine.several_rules import RULE, rule_of
+from steprule.engine.state.averaged import TRAINING_WEIGHT, check_training_weight
 from steprule.engine.state.fitting import fit_state, stored_dtypes
 from steprule.graph.shapes import TENSOR
 from steprule.program import STEP
 from steprule.rules import Rule, Variant
+from steprule.storage.noise import SEED
 from steprule.storage.weights import REMAINDER
 
 # A checkpoint from torch.optim may say nothing about these, and then ours stay.
@@ -108,11 +118,12 @@ def _restore_state(
     route = choose_route(engine.host, engine.programs, param, variant, settings, GradientForm())
     program = route.program
     _check_complete(engine, program.variant, saved)
+    check_training_weight(engine.host.arrays, variant.rule, param, saved, settings)
     state = fit_state(engine.host, program, route.path, param, saved, settings, copy=True)
     if not state.get(STEP.key, 0) >= 0:
         raise ValueError(f"its step count is {float(state[STEP.key])}")
     # Where no count is kept, only the lack of a buffer says that the first step is still to come.
-    if program.hides_step and not state.pop(STEP.key):
+    if program.hides_step and STEP.key not in saved and not state.pop(STEP.key):
         for array in program.state.arrays:
             if saved.get(array.key) is None:
                 del state[array.key]
@@ -144,5 +155,6 @@ def plain(engine: Engine, groups: Sequence[Group], saved: Mapping[str, Any]) -> 
     for group, new_group in zip(groups, new_groups, strict=True):
         new_group["accumulate"] = group["accumulate"]
     keys = [key for group in new_groups for key in group["params"]]
-    kept = ({name: value for name, value in state.items() if name != REMAINDER} for state in states)
+    dropped = {REMAINDER, SEED} if shows_average(groups) else {REMAINDER, SEED, TRAINING_WEIGHT}
+    kept = ({name: value for name, value in state.items() if name not in dropped} for state in states)
     return {"state": {key: state for key, state in zip(keys, kept, strict=True) if state}, "param_groups": new_groups}

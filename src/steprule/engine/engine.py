@@ -16,6 +16,13 @@ from steprule.engine.options import PENDING, SHOWS_AVERAGE
 from steprule.engine.planning.plan import Plan
 from steprule.engine.planning.planner import Planner
 from steprule.engine.planning.routing import Programs
+from steprule.engine.planning.seeds import is_undrawn
+from steprule.engine.state.averaged import (
+    averaged_weights,
+    drop_training_weights,
+    in_other_mode,
+    keeps_training_weights,
+)
 from steprule.rules import Rule
 
 _GO_AHEAD = Controls()
@@ -39,6 +46,8 @@ class Engine:
         self.planner = Planner(host, self.programs, self.groups, first or Place())
         self.decisions = Decisions(host)
         self.plan: Plan | None = None
+        # Of `averaged_weights()`. On the optimizer, a wrapper that forwards attributes would get a count of its own.
+        self.open_blocks = 0
         self._lock = step_lock()
         self._first_group: Group = {}
 
@@ -144,24 +153,43 @@ class Engine:
     def _bound_plan(self, inputs: StepInputs) -> Plan:
         """The last step's plan if it still holds, or else a new one."""
         plan, self.plan = self.plan, None
-        if not (plan and plan.is_for(self.groups, inputs) and plan.bind(inputs)):
-            first = inputs.groups[0]
-            if first["accumulate"] == 1 and first.get(PENDING):
-                raise ValueError(
-                    "accumulate=1 would drop the batches of the open window: call flush() before you set it"
-                )
-            try:
-                plan = self.planner.plan(inputs, plan)
-            except BaseException:
-                self.planner.remove_created(inputs.state)
-                raise
-            if first["accumulate"] == 1:
-                first.pop(PENDING, None)
-            self.decisions.follow(plan.entries, first)
-            if not plan.bind(inputs):
-                raise RuntimeError("the parameters, gradients or state changed during the step")
-        self.plan = plan
+        if plan and plan.is_for(self.groups, inputs) and plan.bind(inputs):
+            self.plan = plan
+            return plan
+        first = inputs.groups[0]
+        if first["accumulate"] == 1 and first.get(PENDING):
+            raise ValueError("accumulate=1 would drop the batches of the open window: call flush() before you set it")
+        awaits_check = not first.get(SHOWS_AVERAGE) and self._check_mode(inputs)
+        try:
+            plan = self.planner.plan(inputs, plan)
+        except BaseException:
+            self.planner.remove_created(inputs.state)
+            raise
+        if first["accumulate"] == 1:
+            first.pop(PENDING, None)
+        self.decisions.follow(plan.entries, first)
+        if not plan.bind(inputs):
+            raise RuntimeError("the parameters, gradients or state changed during the step")
+        # What had to wait for gradients is done with the next plan.
+        if inputs.has_gradients() or not (awaits_check or any(map(is_undrawn, plan.entries))):
+            self.plan = plan
         return plan
+
+    def _check_mode(self, inputs: StepInputs) -> bool:
+        """Holds the weights against those in a checkpoint that has been loaded. True if that has to wait."""
+        has_average = any(variant.rule.average for variant in self.groups.variants.values())
+        if not (has_average and keeps_training_weights(inputs.state)):
+            return False
+        if not inputs.has_gradients():
+            return True
+        weights = averaged_weights(self.host, self.rule, inputs.groups, inputs.members, inputs.state)
+        if in_other_mode(weights, should_show_average=False):
+            raise RuntimeError(
+                "the model was saved with its average, but the optimizer in training mode. To bring the training "
+                "weights back, call the optimizer's train(), or enter and leave averaged_weights(), after loading both"
+            )
+        drop_training_weights(inputs.state)
+        return False
 
     def follow_first_group(self, groups: Sequence[Group]) -> None:
         """The count of the open window moves to whichever group now comes first."""

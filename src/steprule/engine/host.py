@@ -45,6 +45,9 @@ class Arrays(Protocol):
     def is_plain(self, local: Tensor) -> bool:
         """Whether the memory at its address is all there is to it."""
 
+    def has_values(self, local: Tensor) -> bool:
+        """False for an array that has only a shape."""
+
     def memory_fault(self, local: Tensor, written: bool) -> str | None:
         """Why its elements cannot all be read, or written."""
 

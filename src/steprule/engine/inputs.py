@@ -33,6 +33,9 @@ class StepInputs(NamedTuple):
         params, grads = [self.params[at] for at in positions], [self.grads[at] for at in positions]
         return StepInputs(self.groups, self.members, params, grads, self.state, positions)
 
+    def has_gradients(self) -> bool:
+        return any(grad is not None for grad in self.grads)
+
     def places(self) -> Iterator["Place"]:
         """Of each of the `params`."""
         starts = [0, *accumulate(map(len, self.members))]

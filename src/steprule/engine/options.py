@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from steprule.engine.ema import EMA_DECAY, check_ema
-from steprule.engine.several_rules import INHERITED, Usual, follow_cycled_momentum, rule_of
+from steprule.engine.several_rules import INHERITED, follow_cycled_momentum, rule_of, without_usual
 from steprule.rules import Rule
 from steprule.rules.resolving import resolve
 from steprule.rules.settings import POSITIVE, check_setting
@@ -23,6 +23,10 @@ OPTIONS: dict[str, Any] = {"state_dtype": None, "lazy": False, "max_grad_norm": 
 ROUNDING = "weight_rounding"
 # These act on all groups at once.
 SHARED_OPTIONS = ("max_grad_norm", "accumulate")
+
+
+def shows_average(groups: Sequence[Mapping[str, Any]]) -> bool:
+    return any(group.get(SHOWS_AVERAGE) for group in groups)
 
 
 def complete(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,7 +92,7 @@ def new_group(
     One that names another rule takes that rule's defaults, and none of the constructor's rate or momentum.
     """
     inherited, named = dict(defaults), rule_of(group, rule)
-    group = {name: value for name, value in group.items() if not isinstance(value, Usual)}
+    group = without_usual(group, named)
     if named is not rule:
         for name in {*rule.numbers, *rule.switches} - set(INHERITED):
             inherited.pop(name, None)

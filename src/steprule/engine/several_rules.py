@@ -1,6 +1,7 @@
 """A group may name another rule than the optimizer's own, under the key "rule"."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -9,17 +10,32 @@ from steprule.rules import RULES, Rule
 RULE = "rule"
 # What such a group takes from the constructor, beside the engine's options.
 INHERITED = ("convention", "maximize", "max_grad_value")
+_DECOUPLED = "decoupled_weight_decay"
 
 
-class Usual(float):
-    """A default that a group spells out. It gives way to the default of the group's convention."""
+@cache
+def _usual(rule: Rule) -> dict[str, float]:
+    """Its defaults for the numbers that Muon has too. Each is a new object, so that `is` tells it from a user's."""
+    defaults = rule.defaults("torch")
+    shared = (name for name in RULES["muon"].numbers if isinstance(defaults.get(name), int | float))
+    return {name: float(repr(defaults[name])) for name in shared}
 
 
-def adamw_group(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """ZeroRedundancyOptimizer fills a group with the constructor's settings, so AdamW's own must be there already."""
-    usual = RULES["adamw"].defaults("torch")
-    spelled_out = {name: Usual(usual[name]) for name in ("lr", "weight_decay", "eps")}
-    return {RULE: "adamw", **spelled_out, "betas": usual["betas"], "decoupled_weight_decay": True, **settings}
+def beside_muon(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a group that takes what Muon does not.
+
+    ZeroRedundancyOptimizer fills a group with Muon's keywords, so the group's own defaults must be there already.
+    """
+    group = {RULE: "adamw", **settings}
+    rule = rule_of(group, RULES["muon"])
+    decoupled = {each[_DECOUPLED] for each in rule.conventions.values()}
+    return {**_usual(rule), **({_DECOUPLED: decoupled.pop()} if len(decoupled) == 1 else {}), **group}
+
+
+def without_usual(group: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
+    """What was only spelled out for a wrapper's sake gives way to the defaults of the group's convention."""
+    usual = _usual(rule) if rule in RULES.values() else {}
+    return {name: value for name, value in group.items() if not (name in usual and value is usual[name])}
 
 
 def rule_of(group: Mapping[str, Any], own: Rule) -> Rule:
@@ -47,7 +63,7 @@ def split_by_shape(params: Iterable[Any], settings: Mapping[str, Any], keep_orde
         elif hasattr(members, "ndim"):
             members = [members]
         for other, run in groupby(members if keep_order else sorted(members, key=is_other), is_other):
-            groups.append({**(adamw_group(settings) if other else {}), **group, "params": collect(run)})
+            groups.append({**(beside_muon({**settings, **group}) if other else group), "params": collect(run)})
     return groups
 
 

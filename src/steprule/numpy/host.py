@@ -62,6 +62,9 @@ class NumpyArrays:
     def is_plain(self, local: np.ndarray) -> bool:
         return type(local) is np.ndarray
 
+    def has_values(self, local: np.ndarray) -> bool:
+        return True
+
     def memory_fault(self, local: np.ndarray, written: bool) -> str | None:
         return "it is read-only" if written and not local.flags.writeable else None
 

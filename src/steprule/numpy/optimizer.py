@@ -176,7 +176,7 @@ class Optimizer(Averaging):
         groups = [plain_settings(rule_of(group, self.rule), group, arrays_too=True) for group in self.param_groups]
         for group in groups:
             group["params"] = [next(positions) for _ in group["params"]]
-        return {"state": dict(self.state), "param_groups": groups}
+        return {"state": self._with_training_weights(self.state), "param_groups": groups}
 
     @np.errstate(all="ignore")
     def plain_state_dict(self) -> dict[str, Any]:

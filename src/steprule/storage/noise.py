@@ -1,10 +1,14 @@
-"""Noise for stochastic rounding. It depends only on step, parameter and element, so replicas and resumed runs agree."""
+"""Noise for stochastic rounding. It uses no generator, so replicas and resumed runs agree."""
 
 from steprule.graph.leaves import INDEX, POSITION
 from steprule.graph.symbols import Symbol
 from steprule.storage.bits import to_int, to_real
 
 _GOLDEN = 0x9E3779B1
+# The key of a number that is added to a stochastic weight's POSITION, so that each run has noise of its own.
+SEED = "rounding_seed"
+# A seed is below this, which keeps that sum inside 32 bits. Until the first real step it is UNDRAWN.
+SEEDS, UNDRAWN = 2**24, -1
 
 
 class Noise:

@@ -99,6 +99,9 @@ class TorchArrays:
             and (not local.numel() or _has_memory(local))
         )
 
+    def has_values(self, local: Tensor) -> bool:
+        return not local.is_meta
+
     def memory_fault(self, local: Tensor, written: bool) -> str | None:
         if type(local) not in PLAIN_TYPES or not (local.is_cpu or local.is_cuda):
             return None

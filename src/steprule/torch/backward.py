@@ -6,12 +6,14 @@ from itertools import count
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from steprule.engine.ema import EMA_DECAY, ema_decay_of, first_with_average
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import Place, State, StepInputs, parameter_name
 from steprule.storage.average import AVERAGE_COUNT
 from steprule.torch.dispatch import outside_compiler
+from steprule.torch.modes import without_autograd
 from steprule.torch.shards import in_several_processes
 
 _CONFLICTS = {
@@ -55,7 +57,8 @@ class BackwardHooks:
         for param, place in places.items():
             if param in self._hooks:
                 self._hooks[param].move_to(place)
-            elif param.is_floating_point() or param.is_complex():
+            # A lazy parameter can take no hook yet, so `step()` makes its first update.
+            elif (param.is_floating_point() or param.is_complex()) and not is_lazy(param):
                 take_over([param])
                 self._hooks[param] = _active[id(param)] = _Hook(self._optimizer, param, place)
 
@@ -134,7 +137,7 @@ class _Hook:
         state = {param: optimizer.state[param]} if param in optimizer.state else {}
         if ema_decay_of(optimizer.rule, group) is not None and not state.get(param):
             state[param] = {AVERAGE_COUNT.key: optimizer._backward_hooks.averaged_updates(optimizer.state)}
-        with torch.no_grad():
+        with without_autograd([param]):
             self._engine.step(StepInputs([group], [[param]], [param], [param.grad], state))
         optimizer.state.update(state)
         param.grad, self.has_stepped = None, True

@@ -9,7 +9,10 @@ from torch.optim.optimizer import ParamsT
 from steprule import constructors, helptext
 from steprule.engine.averaging import Modes
 from steprule.engine.several_rules import rule_of
+from steprule.engine.state.creating import create_state
+from steprule.engine.state.members import all_members
 from steprule.torch.inheritance import DropIn
+from steprule.torch.modes import all_params, without_autograd
 
 
 class SGD(constructors.SGD[ParamsT, Tensor], DropIn, torch.optim.SGD):
@@ -17,12 +20,11 @@ class SGD(constructors.SGD[ParamsT, Tensor], DropIn, torch.optim.SGD):
 
 
 class Adagrad(constructors.Adagrad[ParamsT, Tensor], DropIn, torch.optim.Adagrad):
-    @torch.no_grad()
     def _configure(self, params: Any, given: dict[str, Any]) -> None:
         super()._configure(params, given)
         # torch makes this state at once, so that it can be shared between processes.
-        self._engine.groups.refresh(self.param_groups)
-        self._engine.planner.create_state(self.param_groups, self.state)
+        with without_autograd(all_params(self.param_groups)):
+            create_state(all_members(self._engine, self.param_groups, self.state), self.state)
 
     def share_memory(self) -> None:
         for state in self.state.values():

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from steprule.engine.inputs import State, naming
 from steprule.engine.interrupts import uninterrupted
-from steprule.engine.options import SHOWS_AVERAGE
+from steprule.engine.options import shows_average
+from steprule.engine.state.creating import create_state
 from steprule.engine.state.exact_weights import NewWeight, shown_value
 from steprule.engine.state.members import Member
 from steprule.engine.state.remainders import split
 from steprule.graph.shapes import ELEMENT
 from steprule.torch.arrays import TorchArrays, local
+from steprule.torch.modes import replacing_weights
 from steprule.torch.shards import is_dtensor
 
 _ARRAYS = TorchArrays()
@@ -36,7 +38,7 @@ def export(model: nn.Module, members: Iterable[Member]) -> dict[str, Any]:
 
 
 def load(model: nn.Module, members: list[Member], state: State, weights: Mapping[str, Any]) -> None:
-    if any(member.group.get(SHOWS_AVERAGE) for member in members):
+    if shows_average([member.group for member in members]):
         raise RuntimeError(
             "weights cannot be loaded while the parameters hold their average: "
             "call the optimizer's train(), or leave averaged_weights()"
@@ -56,10 +58,13 @@ def load(model: nn.Module, members: list[Member], state: State, weights: Mapping
             values[tensor] = _ARRAYS.wrap(visible, tensor, ELEMENT)
     for name, entry in entries.items():
         entries[name] = values[entry] if _is_weight(entry, name) else weights[name]
-    with uninterrupted():
+    with uninterrupted(), replacing_weights(list(values)):
         model.load_state_dict(entries)
         for new_weight in new_weights:
             new_weight.install(state)
+        # `get_state_dict` creates state only for an optimizer that has none, and a load then reads only what is there.
+        if state:
+            create_state((member for member in members if member.param.requires_grad or member.key in state), state)
 
 
 def _entries_and_members(model: nn.Module, members: Iterable[Member]) -> tuple[dict[str, Any], dict[Tensor, Member]]:

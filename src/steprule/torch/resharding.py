@@ -8,6 +8,7 @@ import torch.distributed.tensor as dtensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, TensorStorageMetadata
 
 from steprule.engine.inputs import naming
+from steprule.engine.state.fitting import SPLIT_BLOCKS
 from steprule.torch import shards
 
 Path = tuple[str | int, ...]
@@ -55,11 +56,16 @@ def _room_for(key: str, entry: Any, state: dict[str, Any]) -> torch.Tensor | Non
     # A slot of rows or columns is split in a way of its own. Anything else is split as the weight is.
     split = list(filter(shards.is_dtensor, state.values()))
     like = state[key] if shards.is_dtensor(state.get(key)) else max(split, key=torch.numel, default=None)
-    if like is None or not shape:
+    if not shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    if like is None:
+        # 8-bit codes that were saved without their order are taken to follow this weight's, as the state here does.
+        alike = (each for each in state.values() if isinstance(each, torch.Tensor) and each.shape == shape)
+        if (plain := next(alike, None)) is not None:
+            return torch.empty_like(plain, dtype=dtype, device="cpu")
         return torch.empty(shape, dtype=dtype, device="cpu")
     if shape[0] != like.shape[0]:
-        raise ValueError(
-            "its saved state has another shape, or 8-bit blocks that would be split between shards. "
-            "Load 8-bit state into an unsharded optimizer with state_dtype='bfloat16', and save that"
-        )
-    return dtensor.empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=like.placements)
+        raise ValueError(SPLIT_BLOCKS)
+    room = dtensor.empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=like.placements)
+    # Offloaded state may not fit on the mesh's device.
+    return room.to(like.device)

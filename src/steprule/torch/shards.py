@@ -13,6 +13,7 @@ from torch import Tensor
 from steprule.engine.host import Sharding, Split
 from steprule.graph.shapes import BLOCK, ELEMENT, Shape, Varies, shape_of, summed_axes
 from steprule.program import Program
+from steprule.torch.flat_pieces import FlatPieces
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -32,8 +33,8 @@ def in_several_processes() -> bool:
 class TorchProcesses:
     """`zero_peers` share out whole parameters under ZeRO, and `norm_group` are those that the user has named."""
 
-    def __init__(self, zero_peers: Peers | None = None) -> None:
-        self.zero_peers = zero_peers
+    def __init__(self, zero_peers: Peers | None = None, flat_pieces: FlatPieces | None = None) -> None:
+        self.zero_peers, self._flat_pieces = zero_peers, flat_pieces
         self.norm_group: Peers | None = None
 
     @property
@@ -59,21 +60,31 @@ class TorchProcesses:
         return tuple(Split(Peers(mesh.get_group(at), device), axis) for at, axis in axes.items() if axis is not None)
 
     def hides_shards(self, param: Tensor) -> bool:
-        """FSDP1 gives the optimizer plain tensors, and no way to reach their other shards."""
-        return getattr(param, "_fsdp_flattened", False)
+        """FSDP1 and DeepSpeed give the optimizer plain tensors, and no way to reach their other shards."""
+        return _is_from_fsdp1(param) or bool(self._flat_pieces and self._flat_pieces.includes(param))
 
     def check_whole(self, param: Tensor, program: Program, clips: bool) -> None:
         if not self.hides_shards(param):
             return
+        rule, is_from_fsdp1 = program.variant.rule, _is_from_fsdp1(param)
         if clips:
             reason = "hides its other shards from max_grad_norm"
-        elif not program.is_elementwise:
-            reason = f"hides its other shards from {program.variant.rule.name}, which needs the whole tensor"
-        elif program.compact_remainder or param.itemsize == 2:
+        elif rule.matrices_only or not program.is_elementwise:
+            reason = f"hides its other shards from {rule.name}, which needs the whole tensor"
+        elif is_from_fsdp1 and (program.compact_remainder or param.itemsize == 2):
             reason = "cannot save 8-bit state or the remainders of 16-bit weights"
+        elif not is_from_fsdp1 and program.accumulates:
+            reason = "may call step() once for each piece, so accumulate cannot count batches"
+        elif not is_from_fsdp1 and (program.average or rule.average):
+            reason = "keeps the model's own weights out of reach, so their average could not be shown"
         else:
             return
-        raise ValueError(f"FullyShardedDataParallel {reason}: use fully_shard (FSDP2)")
+        if is_from_fsdp1:
+            raise ValueError(f"FullyShardedDataParallel {reason}: use fully_shard (FSDP2)")
+        raise ValueError(
+            f"a wrapper such as DeepSpeed has replaced the parameters by flat pieces, and {reason}: "
+            "use the wrapper's own setting if it has one, or fully_shard (FSDP2)"
+        )
 
     def add_numbers(self, numbers: Sequence[Tensor | float], peers: Hashable) -> Sequence[Tensor]:
         assert isinstance(peers, Peers)
@@ -102,9 +113,14 @@ class TorchProcesses:
         def moved(local: Tensor, source: Sequence[Any], target: Sequence[Any]) -> Tensor:
             strides = (shape[1] * shape[2], shape[2], 1)
             spread = type(param).from_local(local.contiguous(), mesh, source, shape=shape, stride=strides)
-            return shard(spread.redistribute(mesh, target))
+            # Offloaded matrices travel by way of the mesh's device.
+            return shard(spread.redistribute(mesh, target)).to(stack.device)
 
         return moved(function(moved(stack, as_held, shared_out)), shared_out, as_held)
+
+
+def _is_from_fsdp1(param: Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False)
 
 
 def _one_axis_later(placement: Any) -> Any:
@@ -157,6 +173,7 @@ def shard(tensor: "DTensor") -> Tensor:
 def like_parameter(local: Tensor, param: "DTensor", varies: Varies) -> "DTensor":
     """A piece of state, split as the parameter is. It is replicated where it lacks the axis that is split."""
     from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     shape: Shape
     lacking: tuple[int, ...]
@@ -167,7 +184,9 @@ def like_parameter(local: Tensor, param: "DTensor", varies: Varies) -> "DTensor"
         lacking = summed_axes(ELEMENT, varies, param.ndim)
     placements = [Replicate() if getattr(each, "dim", None) in lacking else each for each in param.placements]
     strides = param.stride() if shape == param.shape else tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
-    return type(param).from_local(local, param.device_mesh, placements, shape=torch.Size(shape), stride=strides)
+    spec = DTensorSpec(param.device_mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, local.dtype))
+    # `from_local` would move the state of an offloaded weight to the mesh's device.
+    return type(param)(local, spec, requires_grad=local.requires_grad)
 
 
 def enclosing_zero_peers() -> Peers | None:

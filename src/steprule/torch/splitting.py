@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from steprule.engine.several_rules import adamw_group, split_by_shape
+from steprule.engine.several_rules import beside_muon, split_by_shape
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # Learned positions and class tokens are often plain parameters.
@@ -39,7 +39,7 @@ def muon_groups(
     if not hidden:
         raise ValueError("the model has no hidden matrix for Muon: use AdamW for all of it")
     rest = [param for param in model.parameters() if param.ndim != 2 or param in excluded]
-    return [{"params": hidden}, *([{"params": rest, **adamw_group(settings)}] if rest else [])]
+    return [{"params": hidden}, *([{"params": rest, **beside_muon(settings)}] if rest else [])]
 
 
 def _output_layer(model: nn.Module) -> nn.Module | None:

@@ -47,8 +47,12 @@ def resolve_arguments(
 
 
 def needs_count(rule: Rule, settings: Mapping[str, Any]) -> bool:
-    graphs = (variant.traced_alone() for variant in rule.variant(settings, zeros_stay=True).for_each_ndim())
-    return any(_T in set(ordered([change, *state.values()])) for change, state in graphs)
+    return any(map(_reads_count, rule.variant(settings, zeros_stay=True).for_each_ndim()))
+
+
+def _reads_count(variant: Variant) -> bool:
+    change, state = variant.traced_alone()
+    return _T in set(ordered([change, *state.values()]))
 
 
 def shared_slots(variant: Variant) -> tuple[str, ...]:
@@ -160,7 +164,8 @@ class _TensorStep:
         self._library, self.precision = library, precision_for(dtype)
         weight, grad = WeightFormat(dtype, compact=False), Array(GRAD, self.precision)
         state = StateFormat(variant.rule.state, dict.fromkeys(variant.slots, self.precision), keeps_subnormals=True)
-        update, noise = trace_update(variant, weight, state, grad.load(), _T, EPSILON[self.precision]), Noise(_T)
+        update = trace_update(variant, weight, state, grad.load(), _T, EPSILON[self.precision], _reads_count(variant))
+        noise = Noise(_T)
         stores = state.write(update.state, noise)
         if result == DELTA:
             stores[Array(DELTA, self.precision)] = update.delta

@@ -1,7 +1,7 @@
 """Goes through the parameters one by one, in Python. This is the slow, thorough check that a plan starts from."""
 
 from collections import ChainMap
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
@@ -15,17 +15,19 @@ from steprule.engine.ema import count_from_the_others
 from steprule.engine.geometry import overlapping
 from steprule.engine.groups import GroupTable
 from steprule.engine.host import Host
-from steprule.engine.inputs import Group, ParamState, Place, State, StepInputs, naming, parameter_name
+from steprule.engine.inputs import ParamState, Place, State, StepInputs, naming, parameter_name
 from steprule.engine.planning import lazy_rows
 from steprule.engine.planning.entry import Entry
 from steprule.engine.planning.gradients import GradientForm, Handling, dense_form
 from steprule.engine.planning.plan import Plan
 from steprule.engine.planning.precedents import Look, Precedents
 from steprule.engine.planning.routing import Programs, choose_route
+from steprule.engine.planning.seeds import draw_seeds
 from steprule.engine.state.fitting import compactable_keys, fit_state
 from steprule.engine.state.sharing import WorkingCopy
 from steprule.graph.shapes import TENSOR
 from steprule.program import STEP
+from steprule.storage.noise import SEED
 from steprule.storage.weights import REMAINDER
 
 
@@ -71,20 +73,20 @@ class Planner:
             else:
                 self._install(entry, new, inputs.state)
             self._make_scratch(entry)
+        self._give_seeds([entry for entry in entries if entry.route.program.stochastic_weight], inputs)
         return Plan(self._host, self._groups, inputs, entries, duplicates, former)
+
+    def _give_seeds(self, entries: list[Entry], inputs: StepInputs) -> None:
+        # Before there are gradients, the weights may not be the ones that will be trained.
+        if entries and inputs.has_gradients():
+            draw_seeds(self._host, entries, inputs.grads)
+        for entry in entries:
+            entry.noise_seed = int(entry.state[SEED])
 
     def remove_created(self, state: State) -> None:
         """After a step that did not happen. SGD would take a buffer of zeros for one that has had its first step."""
         while self.created:
             del state[self.created.pop()]
-
-    def create_state(self, groups: Sequence[Group], state: State) -> None:
-        """Without waiting for gradients. What cannot be stepped is reported when it first has one."""
-        places = ((at, param) for at, group in enumerate(groups) for param in group["params"])
-        for index, (at, param) in enumerate(places):
-            with suppress(ValueError):
-                entry = self._entry(param, "", index, Place(index, at))
-                state[self._host.state.key(index, param)] = self._new_state(entry, {})
 
     def compact(self, entry: Entry, state: State) -> None:
         """Turns edited state back into 8 bits. The entry's plan is then out of date."""
@@ -153,7 +155,8 @@ class Planner:
             if any(self._host.state.is_shared(old[key]) for key in edited):
                 raise ValueError("its state is in shared memory, and would leave it to become 8-bit state")
             entry.compact_program = program
-            entry.route.program = self._programs.interned(replace(program, state_dtype=program.precision))
+            twin = replace(program, state_dtype=program.precision, keeps_counting=STEP in program.kept)
+            entry.route.program = self._programs.interned(twin)
         return entry
 
     def _new_state(self, entry: Entry, old: ParamState) -> ParamState:
@@ -195,7 +198,7 @@ class Planner:
         """Removes from `new` what the kernel needs but the user must not see, and gives that."""
         program, private = entry.route.program, {}
         # On a GPU the host does not learn of a skipped first step, so there the count must last.
-        if program.hides_step and entry.route.path != "gpu":
+        if program.hides_step and entry.route.path != "gpu" and STEP.key not in old:
             private[STEP.key] = new.pop(STEP.key)
         if not old:
             return private

@@ -8,6 +8,7 @@ from typing import Any
 from steprule.backends.arrays.library import Tensor
 from steprule.backends.cpu.memory import ViewAxes
 from steprule.engine.allocation import FLOATS, rows_are_whole_blocks
+from steprule.engine.block_order import MOST_ORDERED_AXES
 from steprule.engine.ema import average_dtype
 from steprule.engine.geometry import Geometry
 from steprule.engine.host import Host, Path, Sharding
@@ -57,7 +58,6 @@ def choose_route(
     dtype, geometry = host.arrays.dtype(weight), host.arrays.geometry(weight)
     if dtype not in FLOATS:
         raise ValueError(f"its dtype must be a float of 16 bits or more, not {dtype}")
-    variant.rule.check_shape(param.shape)
     sharding = host.processes.sharding(param) if host.processes else None
     wanted = settings["state_dtype"]
     if settings.get("differentiable") and (wanted not in (None, "float32") or dtype not in ("float32", "float64")):
@@ -78,15 +78,16 @@ def choose_route(
             stochastic_weight=dtype in HALVES and settings.get(ROUNDING) == "stochastic",
         )
     )
+    clips = settings["max_grad_norm"] is not None
+    if host.processes:
+        host.processes.check_whole(param, program, clips)
+    variant.rule.check_shape(param.shape)
     if weight.ndim != param.ndim and (program.uses_axes or program.matrix_call):
         raise ValueError(f"it is complex, and {variant.rule.name} works on the rows or columns of real numbers")
     if settings.get("differentiable") and program.matrix_call:
         raise ValueError(f"differentiable=True cannot follow {variant.rule.name}'s matrix products")
     if settings["lazy"] and not program.is_elementwise:
         raise ValueError(f"lazy=True steps only some rows, but {variant.rule.name} needs the whole tensor for each")
-    clips = settings["max_grad_norm"] is not None
-    if host.processes:
-        host.processes.check_whole(param, program, clips)
     if program.uses_axes and not sharding and tuple(param.shape[-2:]) == (1, 1):
         program = programs.interned(replace(program, is_collapsed=True))
 
@@ -127,4 +128,6 @@ def _suits_blocks(shape: Shape, geometry: Geometry, sharding: Sharding | None, l
     """A block must not be split between two shards, or between two lazy rows."""
     if sharding is not None or lazy:
         return rows_are_whole_blocks(shape) and geometry.contiguous and all(split.axis == 0 for split in sharding or ())
+    if not geometry.contiguous and len(geometry.shape) > MOST_ORDERED_AXES:
+        return False
     return rows_are_whole_blocks(shape) or math.prod(shape) >= _SMALL_TENSOR

@@ -8,28 +8,38 @@ from steprule.backends.arrays.evaluator import Evaluator
 from steprule.backends.arrays.library import Tensor
 from steprule.backends.launcher import Scalar
 from steprule.engine.allocation import FLOATS, check_memory, empty_for, filled_for, laid_out_like, shape_for
+from steprule.engine.block_order import BLOCK_ORDER, in_order, number_of_order, numbered_order
 from steprule.engine.host import Arrays, Host, Path
 from steprule.engine.inputs import ParamState
 from steprule.graph.leaves import POSITION, Array, Stores
 from steprule.graph.passes import Pass
-from steprule.graph.shapes import ELEMENT, TENSOR
+from steprule.graph.shapes import BLOCK, ELEMENT, TENSOR
 from steprule.graph.symbols import lift
 from steprule.program import GRAD_COUNT, STEP, Program
 from steprule.rules import Rule, Slot
 from steprule.storage.average import AVERAGE, AVERAGE_COUNT, AVERAGE_REMAINDER
 from steprule.storage.blocks import CODES, FINE
-from steprule.storage.noise import Noise
+from steprule.storage.noise import SEED, SEEDS, UNDRAWN, Noise
 from steprule.storage.state import StateFormat
 from steprule.storage.weights import REMAINDER, dropped_bits, widen
 
 # Local arrays, by what they are to the program.
 Held = dict[Array, Tensor]
+SPLIT_BLOCKS = (
+    "its saved state has another shape, or 8-bit blocks that would be split between shards. "
+    "Load 8-bit state into an unsharded optimizer with state_dtype='bfloat16', and save that"
+)
 
 
 def fit_state(
-    host: Host, program: Program, path: Path, param: Tensor, old: Mapping[str, Any], settings: Mapping[str, Any],
+    host: Host,
+    program: Program,
+    path: Path,
+    param: Tensor,
+    old: Mapping[str, Any],
+    settings: Mapping[str, Any],
     copy: bool = False,
-) -> ParamState:  # fmt: skip
+) -> ParamState:
     """All of the new state, with entries that are not ours left as they are. Raises ValueError if `old` cannot fit.
 
     `old` is never changed. Its arrays are used again where they fit, unless `copy` is set.
@@ -51,6 +61,8 @@ def _first_state(host: Host, program: Program, path: Path, param: Tensor, settin
             state[array.key] = host.state.counter(first, weight, path)
         else:
             state[array.key] = arrays.wrap(filled_for(arrays, array, weight, first), param, array.varies)
+    if program.stochastic_weight:
+        state[SEED] = host.state.counter(UNDRAWN, weight, "cpu")
     return state
 
 
@@ -80,11 +92,13 @@ def compactable_keys(program: Program) -> list[str]:
     return [slot.key for name, slot in program.variant.rule.state.items() if program.dtype_of(name) == "int8"]
 
 
-def computed(arrays: Arrays, stores: Stores, sources: Mapping[str, Tensor], like: Tensor, precision: str) -> Held:
-    """New arrays, laid out like `like`, with the values of `stores`."""
+def computed(
+    arrays: Arrays, stores: Stores, sources: Mapping[str, Tensor], like: Tensor, precision: str, step: float = 0.0
+) -> Held:
+    """New arrays, laid out like `like`, with the values of `stores`. Those may read the count, which is `step`."""
     each = Pass(ELEMENT, lift(True, "bool"), stores, {})
     targets = {array.key: empty_for(arrays, array, like) for array in stores}
-    known = {POSITION: 0}
+    known = {POSITION: 0, STEP.load(): step}
     Evaluator(each.scalars)(arrays.library, "float64", known)
     EagerLoop(arrays.library, each, precision).run(sources, targets, known, arrays.geometry(like).order)
     return {array: targets[array.key] for array in stores}
@@ -92,18 +106,42 @@ def computed(arrays: Arrays, stores: Stores, sources: Mapping[str, Tensor], like
 
 class _Fitting:
     def __init__(
-        self, host: Host, program: Program, path: Path, param: Tensor, old: Mapping[str, Any],
-        settings: Mapping[str, Any], copy: bool,
-    ) -> None:  # fmt: skip
+        self,
+        host: Host,
+        program: Program,
+        path: Path,
+        param: Tensor,
+        old: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        copy: bool,
+    ) -> None:
         self._host, self._arrays, self._program, self._path = host, host.arrays, program, path
         self._param, self._settings, self._copy = param, settings, copy
         self._slots, self._weight = program.variant.rule.state, host.arrays.local(param)
         self._geometry = host.arrays.geometry(self._weight)
-        self._old = host.state.usable(old, self._weight)
+        self._old = self._with_codes_in_order(host.state.usable(old, self._weight))
         self._stored = stored_dtypes(host.arrays, program.variant.rule, self._old) if old else {}
         self._new: ParamState = dict(self._old)
         # The local arrays of the old state that need no change, and so keep their objects.
         self._unchanged: dict[str, Tensor] = {}
+
+    def _with_codes_in_order(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """From here on, the codes' strides say which elements share a block."""
+        if state.get(BLOCK_ORDER) is None:
+            return state
+        arrays, ordered, shape = self._arrays, dict(state), self._geometry.shape
+        order = numbered_order(float(self._host_number(BLOCK_ORDER, state[BLOCK_ORDER])), len(shape))
+        for key in state.keys() & {slot.key + ending for slot in self._slots.values() for ending in (CODES, FINE)}:
+            codes = arrays.local(state[key])
+            if not arrays.is_array(codes) or tuple(codes.shape) != shape:
+                # It is refused if it is read.
+                continue
+            if order and order[0] and shape[:1] != tuple(self._param.shape[:1]):
+                raise ValueError(SPLIT_BLOCKS)
+            check_memory(arrays, codes, written=False)
+            if (moved := in_order(arrays, codes, order)) is not codes:
+                ordered[key] = arrays.wrap(moved, self._param, ELEMENT)
+        return ordered
 
     def new_state(self) -> ParamState:
         program, old, new = self._program, self._old, self._new
@@ -117,7 +155,10 @@ class _Fitting:
                 new[slot.key] = self._counter(slot.key, old.get(slot.key, slot.first_value(self._settings)))
             elif not slot.may_be_compact:
                 first = _first_value(slot, self._weight, self._settings)
-                held |= self._fit_or_fill(old, [Array(slot.key, program.precision, slot.varies)], first)
+                # The first step reads the weight in a copy's place, but a lazy one reads only some of its rows.
+                is_stale = slot.kind == "copy" and self._settings["lazy"] and not new[STEP.key]
+                array = Array(slot.key, program.precision, slot.varies)
+                held |= self._fit_or_fill({} if is_stale else old, [array], first)
         if program.accumulates:
             new[GRAD_COUNT.key] = self._counter(GRAD_COUNT.key, old.get(GRAD_COUNT.key, 0))
             held |= self._grad_sum(new[GRAD_COUNT.key])
@@ -128,7 +169,25 @@ class _Fitting:
         for array, local in held.items():
             is_unchanged = self._unchanged.get(array.key) is local
             new[array.key] = old[array.key] if is_unchanged else self._arrays.wrap(local, self._param, array.varies)
+        self._note_block_order(held)
+        self._note_seed()
         return new
+
+    def _note_block_order(self, held: Held) -> None:
+        self._new.pop(BLOCK_ORDER, None)
+        if self._param.ndim > 1 and any(array.varies is BLOCK for array in held):
+            number, old = number_of_order(self._geometry), self._old.get(BLOCK_ORDER)
+            self._new[BLOCK_ORDER] = self._host_number(BLOCK_ORDER, old if old == number else number)
+
+    def _note_seed(self) -> None:
+        seed = self._new.pop(SEED, None)
+        if self._program.stochastic_weight:
+            if seed is None:
+                # A run that began without one goes on as it was.
+                seed = 0 if self._new[STEP.key] > 0 else UNDRAWN
+            self._new[SEED] = self._host_number(SEED, seed)
+            if not UNDRAWN <= float(self._new[SEED]) <= SEEDS:
+                raise ValueError(f"its state {SEED!r} is {float(self._new[SEED])}, which is out of range")
 
     def _steps_taken(self) -> Scalar:
         if self._program.variant.keeps_step:
@@ -139,10 +198,14 @@ class _Fitting:
             return 0
         return self._old.get(STEP.key, 1 if self._stored else 0)
 
-    def _counter(self, key: str, value: Scalar) -> Tensor:
+    def _host_number(self, key: str, value: Scalar) -> Tensor:
+        """One that the planner reads, and no kernel."""
+        return self._counter(key, value, "cpu")
+
+    def _counter(self, key: str, value: Scalar, path: Path | None = None) -> Tensor:
         if not hasattr(value, "__float__") or any(extent != 1 for extent in getattr(value, "shape", ())):
             raise ValueError(f"its state {key!r} must be one number")
-        return self._host.state.counter(value, self._weight, self._path, self._copy)
+        return self._host.state.counter(value, self._weight, path or self._path, self._copy)
 
     def _compactable_slots(self) -> Held:
         """A slot that has been switched off is kept too, for when it is switched on again."""
@@ -169,8 +232,10 @@ class _Fitting:
         if keeps_codes or not to_code:
             return held | self._fit_or_fill(self._old, target.arrays)
         sources = {slots[name].key: fitted(name, self._plain(name)) for name in to_code}
-        stores = target.write({name: self._plain(name).load() for name in to_code}, Noise(lift(0)))
-        return held | self._computed(stores, sources, self._weight)
+        stores = target.write({name: self._plain(name).load() for name in to_code}, Noise(STEP.load()))
+        # The same noise each time would bias state that is expanded and packed again on every step.
+        step = float(self._new.get(STEP.key, 0))
+        return held | computed(self._arrays, stores, sources, self._weight, program.precision, step)
 
     def _format_of_codes(self, names: list[str]) -> StateFormat:
         precise = {name for name in names if self._slots[name].key + FINE in self._old}

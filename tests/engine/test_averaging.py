@@ -166,3 +166,86 @@ def test_numpy_shows_the_same_average_and_resumes_from_a_file(tmp_path):
     resumed.load(tmp_path / "state.npz")
     resumed.train()
     assert_identical(list(map(torch.tensor, copies)), tensors)
+
+
+def resumed_in_the_other_mode(front_end, optimizer_mode, dtype=torch.float32):
+    """An optimizer whose checkpoint is from this mode and whose weights are from the other, and an unbroken twin."""
+    source = trained(dtype=dtype, steps=6)
+    getattr(source, "eval" if optimizer_mode == "train" else "train")()
+    weights = [param.detach().clone() for param in parameters(source)]
+    getattr(source, optimizer_mode)()
+    saved = source.state_dict()
+    if front_end is steprule.numpy:
+        saved["state"] = {
+            at: {key: value.numpy() for key, value in each.items()} for at, each in saved["state"].items()
+        }
+    target = front_end.ScheduleFreeAdamW(weights if front_end is optim else [weight.numpy() for weight in weights])
+    target.load_state_dict(saved)
+    return target, weights, source
+
+
+@pytest.mark.parametrize("front_end", [optim, steprule.numpy], ids=["torch", "numpy"])
+def test_a_step_from_a_model_that_was_saved_with_its_average_is_refused(front_end):
+    target, weights, source = resumed_in_the_other_mode(front_end, "train")
+    before = copy.deepcopy(weights)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="saved with its average"):
+            run(target, 1) if front_end is optim else target.step([np.ones_like(each.numpy()) for each in weights])
+    assert_identical(weights, before)
+    target.train()
+    assert_identical(weights, parameters(source))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("action", ["train", "eval", "block"])
+@pytest.mark.parametrize("optimizer_mode", ["train", "eval"])
+def test_a_change_of_mode_settles_a_model_and_an_optimizer_that_differ(optimizer_mode, action, dtype):
+    target, weights, source = resumed_in_the_other_mode(optim, optimizer_mode, dtype)
+    if action == "block":
+        with target.averaged_weights(), source.averaged_weights():
+            assert_identical(weights, parameters(source))
+    else:
+        getattr(target, action)(), getattr(source, action)()
+    assert_identical(weights, parameters(source))
+    target.train(), source.train()
+    assert_identical(run(target, 2, 6), run(source, 2, 6))
+    assert not any("training_weight" in state for state in target.state.values())
+
+
+@pytest.mark.parametrize("settings", [{}, {"capturable": True}, {"step_in_backward": True}], ids=str)
+def test_an_average_that_is_loaded_after_the_call_of_train_is_still_refused(settings):
+    source = trained(steps=6, **settings)
+    source.eval()
+    target = optim.ScheduleFreeAdamW(
+        [torch.zeros_like(each).requires_grad_() for each in parameters(source)], **settings
+    )
+    target.load_state_dict(source.state_dict())
+    target.train()
+    target.load_state_dict(target.state_dict())
+    for new, old in zip(parameters(target), parameters(source), strict=True):
+        new.detach().copy_(old.detach())
+    with pytest.raises(RuntimeError, match="saved with its average"):
+        parameters(target)[0].sum().backward()
+        target.step()
+
+
+def test_a_schedule_free_group_of_another_optimizer_is_settled_by_the_block():
+    source, target = (optim.AdamW([{"params": [randn(9)], "rule": "schedulefreeadamw"}]) for _ in range(2))
+    run(source, 6)
+    target.load_state_dict(source.state_dict())
+    with source.averaged_weights():
+        parameters(target)[0].copy_(parameters(source)[0])
+    with pytest.raises(RuntimeError, match=r"averaged_weights\(\)"):
+        run(target, 1, 6)
+    with target.averaged_weights():
+        pass
+    assert_identical(run(target, 1, 6), run(source, 1, 6))
+
+
+def test_weights_that_are_edited_after_a_load_are_taken_as_they_are():
+    loaded, unbroken = trained(), trained()
+    loaded.load_state_dict(loaded.state_dict())
+    for optimizer in (loaded, unbroken):
+        parameters(optimizer)[0].detach()[0] = 0
+        optimizer.train()
+    assert_identical(run(loaded, 2, 4), run(unbroken, 2, 4))

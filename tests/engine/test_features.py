@@ -201,3 +201,19 @@ def test_lazy_can_be_switched_off_while_there_is_no_gradient():
         weight.grad = gradient
         optimizer.step()
     assert_identical(weight, torch.full((4, 2), 0.25))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_sparse_gradient_of_one_element(lazy):
+    table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+    table(torch.tensor([1])).sum().backward()
+    optim.SGD(table.parameters(), lr=0.5, lazy=lazy).step()
+    assert table.weight.flatten().tolist() == [0, -0.5, 0]
+
+
+def test_explain_says_that_a_frozen_weight_has_no_state():
+    model = torch.nn.Linear(4, 2)
+    model.bias.requires_grad_(False)
+    _, trained, frozen = optim.AdamW(model.parameters()).explain().splitlines()
+    assert "8 elements" in trained and "float32 state" in trained
+    assert frozen.endswith("2 elements: frozen, with no state")

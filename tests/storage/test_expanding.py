@@ -129,3 +129,26 @@ def test_a_checkpoint_of_something_else_is_refused():
         optim.plain_checkpoint(saved, torch.optim.Adam)
     with pytest.raises(ValueError, match="'state' and 'param_groups'"):
         optim.plain_checkpoint({"optimizer": saved}, optim.Adam)
+
+
+@pytest.mark.parametrize("name", ["Adam", "SGD"])
+def test_expanding_on_every_step_does_not_bias_the_state(name):
+    """SGD keeps its count only for the sake of the noise."""
+    ends = []
+    for state_dtype in ("int8", None):
+        weight = torch.zeros(2, 128)
+        optimizer = getattr(optim, name)([weight], state_dtype=state_dtype, **stateful(name))
+        for step in range(150):
+            weight.grad = (randn(2, 128, seed=step) + 1) * torch.logspace(-3, 0, 128)
+            optimizer.step()
+            optimizer.expand_state()
+        assert not state_dtype or optimizer.state[weight]["step"] == 150
+        ends.append(weight)
+    assert (ends[0] / ends[1] - 1).square().mean().sqrt() < 0.08
+
+
+def test_a_checkpoint_whose_only_array_is_the_average_becomes_plain():
+    optimizer = optim.SGD([randn(2, 3), randn(4, dtype=torch.bfloat16)], ema_decay=0.9)
+    run(optimizer, 2)
+    plain = optim.plain_checkpoint(optimizer.state_dict(), optim.SGD)
+    assert_identical(plain["state"], optimizer.plain_state_dict()["state"])

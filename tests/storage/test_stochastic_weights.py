@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import NAMES, assert_identical, randn, run, snapshot, stateful
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import steprule.numpy
 import steprule.torch as optim
@@ -147,3 +148,54 @@ def test_an_unknown_rounding_is_refused_before_anything_changes():
     with pytest.raises(ValueError, match="weight_rounding"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("renew", ["construct", "clear", "load"])
+def test_each_round_of_federated_averaging_has_noise_of_its_own(renew):
+    def build():
+        return optim.SGD([weight], lr=2.0**-11, **STOCHASTIC)
+
+    weight = torch.full(SHAPE, 1.75, dtype=torch.bfloat16)
+    optimizer, weight.grad, generator = build(), torch.ones_like(weight), torch.get_rng_state()
+    for _ in range(160):
+        optimizer.step()
+        if renew == "construct":
+            optimizer = build()
+        else:
+            optimizer.state.clear() if renew == "clear" else optimizer.load_state_dict(build().state_dict())
+    gaps = (1.75 - weight.double()) * 2**7
+    assert gaps.mean().item() == pytest.approx(10, rel=0.02)
+    assert gaps.std().item() == pytest.approx(math.sqrt(160 * 15 / 256), rel=0.3)
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_the_seed_follows_from_the_values_of_weight_and_gradient_alone(backend):
+    def seed(weight, grad):
+        weight = weight.to(backend, copy=True)
+        optimizer, weight.grad = optim.SGD([weight], **STOCHASTIC), grad.to(backend)
+        optimizer.step()
+        return optimizer.state[weight]["rounding_seed"].item()
+
+    weight, grad = (randn(6, 5, seed=at, dtype=torch.bfloat16) for at in range(2))
+    assert seed(weight, grad) == seed(weight.t().contiguous().t(), grad) == seed(weight, grad.to_sparse())
+    assert len({seed(weight, grad), seed(weight.flip(0), grad), seed(weight.flip(1), grad), seed(weight, -grad)}) == 4
+
+
+def test_the_seed_waits_for_gradients_even_if_a_plan_is_made_at_load():
+    seeds = []
+    for start in range(2):
+        model = torch.nn.ParameterList([randn(9, seed=start, dtype=torch.bfloat16)])
+        optimizer = optim.AdamW(model.parameters(), capturable=True, **STOCHASTIC)
+        get_state_dict(model, optimizer)
+        optimizer.load_state_dict(optimizer.state_dict())
+        model[0].detach().fill_(1)
+        run(optimizer, 1)
+        seeds.append(optimizer.state[model[0]]["rounding_seed"])
+    assert seeds[0] == seeds[1] >= 0
+
+
+@pytest.mark.parametrize("seed", [-2.0, 2.0**31, math.nan])
+def test_a_seed_out_of_range_is_refused(seed):
+    optimizer = optim.SGD([randn(3, dtype=torch.bfloat16)], **STOCHASTIC)
+    with pytest.raises(ValueError, match="rounding_seed"):
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: {"step": 1, "rounding_seed": seed}}})

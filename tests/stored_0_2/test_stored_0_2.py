@@ -60,7 +60,7 @@ def from_distributed(name, folder, planner):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("name", [name for name in scenes.DISTRIBUTED if name != "channels_last"])
+@pytest.mark.parametrize("name", scenes.DISTRIBUTED)
 def test_a_distributed_checkpoint_resumes_as_saved(name, folder, ends):
     assert_goes_on(name, *from_distributed(name, folder, AsSavedPlanner()), ends)
 
@@ -69,6 +69,16 @@ def test_a_distributed_checkpoint_resumes_as_saved(name, folder, ends):
 @pytest.mark.parametrize("name", ["AdamW", "average", "average_in_a_window", "muon", "Adafactor"])
 def test_a_distributed_checkpoint_needs_no_planner_where_no_key_is_new(name, folder, ends):
     assert_goes_on(name, *from_distributed(name, folder, None), ends)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("AdamW_compact", "block_order"), ("stochastic", "rounding_seed"), ("ScheduleFreeAdamW", "training_weight")],
+)
+def test_torchs_own_planner_names_the_key_that_is_new(name, key, folder):
+    with pytest.raises(dcp.CheckpointException, match=f"Missing key.*{key}"):
+        from_distributed(name, folder, None)
 
 
 def test_sparse_adam_resumes(folder, ends):

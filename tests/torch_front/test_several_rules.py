@@ -167,12 +167,17 @@ class Model(nn.Module):
             self.head.weight = self.words.weight
 
 
+def names(model, group):
+    known = {param: name for name, param in model.named_parameters()}
+    return [known[param] for param in group["params"]]
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_muon_groups(tied):
     model = Model(tied)
     optimizer = optim.Muon(optim.muon_groups(model, lr=3e-4, betas=(0.9, 0.95)), lr=0.02)
     hidden, rest = optimizer.param_groups
-    assert hidden["param_names"] == ["body.0.weight", "body.3.weight"] and hidden["lr"] == 0.02
+    assert names(model, hidden) == ["body.0.weight", "body.3.weight"] and hidden["lr"] == 0.02
     assert (rest["rule"], rest["lr"], rest["betas"]) == ("adamw", 3e-4, (0.9, 0.95))
     assert len(parameters(optimizer)) == len(list(model.parameters()))
 
@@ -182,7 +187,7 @@ def test_muon_groups_finds_the_output_layer_that_is_named():
     named = optim.muon_groups(model, output=model.body[3])
     model.get_output_embeddings = lambda: model.body[3]
     for groups in (named, optim.muon_groups(model)):
-        assert [name for name, _ in groups[0]["params"]] == ["body.0.weight", "head.weight"]
+        assert names(model, groups[0]) == ["body.0.weight", "head.weight"]
     with pytest.raises(ValueError, match="no hidden matrix"):
         optim.muon_groups(nn.Sequential(nn.Linear(3, 3)))
 
@@ -199,3 +204,53 @@ def test_parameters_without_their_model_are_split_by_shape():
     ]
     arrays = {"a": np.ones(2), "b": np.ones((2, 2)), "c": np.ones(3)}
     assert [list(group["params"]) for group in steprule.numpy.muon_groups(arrays)] == [["a"], ["b"], ["c"]]
+
+
+@pytest.mark.parametrize("convention", ["torch", "keras"])
+@pytest.mark.parametrize("rule", ["adamw", "rmsprop"])
+@pytest.mark.parametrize("front_end", [optim, steprule.numpy], ids=["torch", "numpy"])
+def test_the_defaults_that_muon_groups_spells_out_give_way_to_the_convention(front_end, rule, convention):
+    params = [weight if front_end is optim else weight.numpy() for weight in weights()[:2]]
+    split = front_end.Muon(front_end.muon_groups(params, rule=rule, eps=1e-8), lr=0.5, convention=convention)
+    groups = [{"params": params[:1]}, {"params": params[1:], "rule": rule, "eps": 1e-8}]
+    by_hand = front_end.Muon(groups, lr=0.5, convention=convention)
+    assert split.state_dict()["param_groups"] == by_hand.state_dict()["param_groups"]
+
+
+def test_muon_groups_leave_adamws_own_constructor_its_say():
+    _, rest = optim.AdamW(optim.muon_groups(weights()), lr=0.5, betas=(0.1, 0.2), eps=0.3).param_groups
+    assert (rest["lr"], rest["betas"], rest["eps"]) == (0.5, (0.1, 0.2), 0.3)
+
+
+def test_muon_groups_keep_their_defaults_when_a_wrapper_fills_in_the_constructors():
+    keywords = {"lr": 0.02, "weight_decay": 0.3, "eps": 0.1, "decoupled_weight_decay": False}
+    filled = optim.Muon([keywords | group for group in optim.muon_groups(weights())], **keywords)
+    assert_identical(run(filled, 2), run(optim.Muon(optim.muon_groups(weights()), **keywords), 2))
+
+
+def test_names_from_a_checkpoint_do_not_stop_a_group_from_being_added():
+    named, plain = (optim.AdamW(params) for params in ([("first", randn(3))], [randn(3)]))
+    with pytest.raises(ValueError, match="with/without names"):
+        named.add_param_group({"params": [randn(2)]})
+    plain.load_state_dict(named.state_dict())
+    plain = copy.deepcopy(plain)
+    with pytest.raises(ValueError, match="more than one"):
+        plain.add_param_group({"params": parameters(plain)})
+    plain.add_param_group({"params": iter([("second", randn(2))])})
+    assert [group["param_names"] for group in plain.param_groups] == [["first"], ["second"]]
+    plain.add_param_group({"params": iter([randn(2)])})
+    assert len(run(plain, 1)) == 3 and not any("param_names" in group for group in plain.param_groups)
+
+
+@pytest.mark.parametrize("own", ["Adam", "SparseAdam"])
+def test_laziness_comes_with_sparse_adams_rule(own):
+    tables = [randn(4, 2) for _ in range(4)]
+    groups = [{"params": tables[:1], "rule": "sparseadam"}, {"params": tables[1:2], "rule": "adam"}]
+    optimizers = [getattr(optim, own)(groups), torch.optim.SparseAdam(tables[2:3]), torch.optim.Adam(tables[3:])]
+    for row in range(3):
+        grad = torch.eye(4)[row, :, None] * randn(4, 2)
+        for table in tables:
+            table.grad = grad if table is tables[3] else grad.to_sparse(1)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(tables[:2], tables[2:])

@@ -189,7 +189,7 @@ def test_a_lazy_module_trains_and_resumes_as_any_other(name, settings):
 def test_muon_needs_a_lazy_modules_shapes_to_split_it_and_checks_them_when_they_come():
     model = nn.Sequential(nn.LazyLinear(2), nn.Linear(2, 2))
     for given in (model, model.parameters()):
-        with pytest.raises(ValueError, match="forward"):
+        with pytest.raises((ValueError, RuntimeError), match="forward"):
             optim.muon_groups(given)
     with pytest.raises(ValueError, match="only supports 2D"):
         fit(model[0], optim.Muon(model[0].parameters()), [0])

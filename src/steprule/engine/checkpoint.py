@@ -15,12 +15,11 @@ from steprule.engine.options import (
     ROUNDING,
     check_shared_options,
     complete,
-    shows_average,
 )
 from steprule.engine.planning.gradients import GradientForm
 from steprule.engine.planning.routing import choose_route
 from steprule.engine.several_rules import RULE, rule_of
-from steprule.engine.state.averaged import TRAINING_WEIGHT, check_training_weight
+from steprule.engine.state.averaged import check_training_weight
 from steprule.engine.state.fitting import fit_state, stored_dtypes
 from steprule.graph.shapes import TENSOR
 from steprule.program import STEP
@@ -155,6 +154,5 @@ def plain(engine: Engine, groups: Sequence[Group], saved: Mapping[str, Any]) -> 
     for group, new_group in zip(groups, new_groups, strict=True):
         new_group["accumulate"] = group["accumulate"]
     keys = [key for group in new_groups for key in group["params"]]
-    dropped = {REMAINDER, SEED} if shows_average(groups) else {REMAINDER, SEED, TRAINING_WEIGHT}
-    kept = ({name: value for name, value in state.items() if name not in dropped} for state in states)
+    kept = ({name: value for name, value in state.items() if name not in (REMAINDER, SEED)} for state in states)
     return {"state": {key: state for key, state in zip(keys, kept, strict=True) if state}, "param_groups": new_groups}

@@ -159,7 +159,7 @@ class Engine:
         first = inputs.groups[0]
         if first["accumulate"] == 1 and first.get(PENDING):
             raise ValueError("accumulate=1 would drop the batches of the open window: call flush() before you set it")
-        awaits_check = not first.get(SHOWS_AVERAGE) and self._check_mode(inputs)
+        awaits_check = self._check_mode(inputs)
         try:
             plan = self.planner.plan(inputs, plan)
         except BaseException:

@@ -11,13 +11,13 @@ class FlatPieces:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
-        # Not references: a strong one keeps a replaced weight alive, and `swap_tensors` refuses a weak one.
-        self._given: set[int] = set()
+        # Sizes by identity. A reference would keep a replaced weight alive, and `swap_tensors` refuses a weak one.
+        self._given: dict[int, torch.Size] = {}
         self._given_only_vectors = True
 
     def note_given(self, params: Iterable[torch.Tensor]) -> None:
         for param in params:
-            self._given.add(id(param))
+            self._given[id(param)] = param.size()
             self._given_only_vectors &= param.ndim == 1
 
     def includes(self, param: torch.Tensor) -> bool:
@@ -30,4 +30,5 @@ class FlatPieces:
         return all(self._is_new_vector(each) for params in members for each in params)
 
     def _is_new_vector(self, param: torch.Tensor) -> bool:
-        return id(param) not in self._given and param.ndim == 1
+        # A piece may have the identity of a parameter that has been freed. A lazy parameter began empty.
+        return param.ndim == 1 and self._given.get(id(param)) not in (param.size(), (0,))

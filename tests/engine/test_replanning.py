@@ -93,7 +93,7 @@ def test_a_look_alike_does_not_vouch_for_state_of_another_size(state_dtype):
         optimizer.zero_grad()
         params[at].grad = torch.ones_like(params[at])
         optimizer.step()
-    key = next(key for key in reversed(optimizer.state[params[0]]) if key != "step")
+    key = next(key for key in reversed(optimizer.state[params[0]]) if key not in ("step", "block_order"))
     optimizer.state[params[1]][key] = optimizer.state[params[0]][key].clone()
     optimizer.zero_grad()
     params[1].grad, before = torch.ones_like(params[1]), params[1].clone()

@@ -132,6 +132,13 @@ def test_priming_leaves_nothing_in_the_rows_that_a_lazy_step_skips():
     assert_identical(tables[0].weight, tables[1].weight)
 
 
+def test_an_optimizer_may_be_primed_in_eval_mode():
+    model = layer(0)
+    optimizer = optim.ScheduleFreeAdamW(model.parameters())
+    optimizer.eval()
+    assert_identical(get_state_dict(model, optimizer)[1]["state"]["bias"]["training_weight"], model.bias.detach())
+
+
 def test_priming_counts_as_a_step_as_in_torch():
     models = [layer(0), layer(0)]
     ours, theirs = (

@@ -219,7 +219,7 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
         """Steps skipped for a norm that was not finite, or with `fused=True` for GradScaler's overflow."""
         return self._engine.decisions.skipped_steps()
 
-    @torch.no_grad()
+    @between_steps
     def explain(self) -> str:
         """For each group: the rule, the convention, the path taken and why, and the bytes of state."""
         return report.explain(self._engine, self.param_groups, self.state)

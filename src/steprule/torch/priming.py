@@ -10,6 +10,7 @@ import torch
 
 from steprule.engine.engine import Engine
 from steprule.engine.inputs import StepInputs
+from steprule.engine.options import shows_average
 from steprule.engine.state.creating import create_state
 from steprule.engine.state.members import all_members
 from steprule.program import copies_weight
@@ -54,13 +55,13 @@ def _shard_peers(processes: TorchProcesses, inputs: StepInputs) -> list[Hashable
 def prime(engine: Engine, inputs: StepInputs) -> None:
     """A window takes no batch, and a rule that starts from a copy of the weights stays before its first step."""
     members = all_members(engine, inputs.groups, inputs.state)
-    accumulates = inputs.groups[0]["accumulate"] > 1
+    only_creates = inputs.groups[0]["accumulate"] > 1 or shows_average(inputs.groups)
     waiting = {
         member.param: member
         for member in members
-        if member.param.grad is not None and (accumulates or copies_weight(member.variant))
+        if member.param.grad is not None and (only_creates or copies_weight(member.variant))
     }
-    if not accumulates:
+    if not only_creates:
         grads = [None if param in waiting else grad for param, grad in zip(inputs.params, inputs.grads, strict=True)]
         engine.step(inputs._replace(grads=grads))
     for state in inputs.state.values():

@@ -431,8 +431,6 @@ def test_muon_with_adamw_gives_what_one_process_gives(engine, shared_folder):
         model = spread_model(network())
         groups = optim.muon_groups(model, lr=0.01, weight_decay=0.01, eps=1e-8)
         if spread_model is DistributedDataParallel and engine == "zero":
-            # ZeRO takes no names.
-            groups = [{**group, "params": [param for _, param in group["params"]]} for group in groups]
             return model, ZeroRedundancyOptimizer(groups, optim.Muon, max_grad_norm=MAX_NORM)
         return model, optim.Muon(groups, max_grad_norm=MAX_NORM)
 

@@ -44,6 +44,13 @@ def test_a_capture_with_a_rate_on_the_host_is_refused():
         captured(optimizer)
 
 
+def test_a_rate_is_checked_on_its_way_to_the_device():
+    optimizer = optim.SGD([randn(3).cuda()], capturable=True)
+    optimizer.param_groups[0]["lr"] = float("nan")
+    with pytest.raises(ValueError, match="nan"):
+        run(optimizer, 1)
+
+
 @pytest.mark.parametrize("save", ["state_dict", "plain_state_dict"])
 def test_a_checkpoint_has_plain_rates(save):
     ours = optim.AdamW([randn(3).cuda()], lr=0.1, capturable=True, fused=True)

@@ -1,15 +1,24 @@
 """The memory order that a tensor's 8-bit blocks follow, as a number, because some checkpoints keep no strides."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from steprule.backends.arrays.library import Tensor
+from steprule.engine.allocation import check_memory
 from steprule.engine.geometry import Geometry
 from steprule.engine.host import Arrays
+from steprule.graph.shapes import ELEMENT
+from steprule.storage.blocks import CODES, FINE
 
 # State has this key only with 8-bit codes of two axes or more. Without it, the codes' own strides tell.
 BLOCK_ORDER = "block_order"
 # A float64 cannot number the orders of any more.
 MOST_ORDERED_AXES = 18
+SPLIT_BLOCKS = (
+    "its saved state has another shape, or 8-bit blocks that would be split between shards. "
+    "Load 8-bit state into an unsharded optimizer with state_dtype='bfloat16', and save that"
+)
 
 
 def number_of_order(weight: Geometry) -> int:
@@ -19,7 +28,23 @@ def number_of_order(weight: Geometry) -> int:
     return sum(count * math.factorial(len(order) - 1 - at) for at, count in enumerate(later_and_lower))
 
 
-def numbered_order(number: float, ndim: int) -> tuple[int, ...]:
+def with_codes_in_order(arrays: Arrays, state: Mapping[str, Any], param: Tensor, number: float) -> dict[str, Any]:
+    """The state of `param`, with codes whose strides say which elements share a block."""
+    shape, ordered = tuple(arrays.local(param).shape), dict(state)
+    order = _numbered_order(number, len(shape))
+    for key, value in state.items():
+        codes = arrays.local(value)
+        # Codes of another shape are refused when they are read.
+        if str(key).endswith((CODES, FINE)) and arrays.is_array(codes) and tuple(codes.shape) == shape:
+            if any(order[:1]) and shape[0] != param.shape[0]:
+                raise ValueError(SPLIT_BLOCKS)
+            check_memory(arrays, codes, written=False)
+            if (moved := _in_order(arrays, codes, order)) is not codes:
+                ordered[key] = arrays.wrap(moved, param, ELEMENT)
+    return ordered
+
+
+def _numbered_order(number: float, ndim: int) -> tuple[int, ...]:
     """The axes, from the widest stride to the narrowest."""
     if not (number.is_integer() and 0 <= number < math.factorial(ndim)):
         raise ValueError(f"its state {BLOCK_ORDER!r} is {number}, which is no order of {ndim} axes")
@@ -30,7 +55,7 @@ def numbered_order(number: float, ndim: int) -> tuple[int, ...]:
     return tuple(order)
 
 
-def in_order(arrays: Arrays, codes: Tensor, order: tuple[int, ...]) -> Tensor:
+def _in_order(arrays: Arrays, codes: Tensor, order: tuple[int, ...]) -> Tensor:
     """The same values with these strides, copied only if need be."""
     xp, axes = arrays.library.xp, tuple(range(len(order)))
     outermost_first = xp.moveaxis(codes, order, axes)

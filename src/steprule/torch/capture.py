@@ -6,6 +6,7 @@ import torch
 
 from steprule.engine.inputs import Group
 from steprule.engine.planning.plan import Plan
+from steprule.rules.settings import ANY, check_setting
 
 
 def keep_rates_on_device(groups: Sequence[Group]) -> None:
@@ -14,11 +15,14 @@ def keep_rates_on_device(groups: Sequence[Group]) -> None:
         if device := _device_lacking_rate(group):
             rate = group["lr"]
             is_tensor = isinstance(rate, torch.Tensor)
+            # Once it is on the device, nothing reads it to check it.
+            if not is_tensor or rate.is_cpu:
+                check_setting("lr", rate.item() if hasattr(rate, "item") else rate, ANY)
             group["lr"] = rate.to(device) if is_tensor else torch.full((), rate, dtype=torch.float64, device=device)
 
 
 def _device_lacking_rate(group: Group) -> torch.device | None:
-    if not group.get("capturable"):
+    if not (group.get("capturable") and "lr" in group):
         return None
     device = next((param.device for param in group["params"] if param.is_cuda), None)
     return None if getattr(group["lr"], "device", None) == device else device

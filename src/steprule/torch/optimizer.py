@@ -135,7 +135,7 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
             with without_autograd(params):
                 return RuleOptimizer._run(self, flush)
         grads = [None] * len(params) if flush else list(map(_get_grad, params))
-        inputs = StepInputs(groups, members, params, grads, self.state)
+        inputs, first = StepInputs(groups, members, params, grads, self.state), groups[0] if groups else {}
         # A `with` block takes twice as long, which shows in a small model's step.
         was_enabled = torch.is_grad_enabled()
         set_grad_enabled(self.defaults["differentiable"])
@@ -144,9 +144,9 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
                 capture.check_capture(groups, params, self._engine.plan)
             elif (self._progress.is_first_step or not self.state) and self._has_primed(inputs):
                 return
-            elif groups and groups[0].get("capturable"):
+            elif first.get("capturable"):
                 capture.keep_rates_on_device(groups)
-            if groups and groups[0].get("accumulate", 1) != 1 and not flush:
+            if first.get("accumulate", 1) != 1 and not flush:
                 self._check_replicas(params)
             if self._in_backward:
                 inputs = self._backward_hooks.left_for_step(inputs)

@@ -7,8 +7,8 @@ import torch
 import torch.distributed.tensor as dtensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, TensorStorageMetadata
 
+from steprule.engine.block_order import SPLIT_BLOCKS
 from steprule.engine.inputs import naming
-from steprule.engine.state.fitting import SPLIT_BLOCKS
 from steprule.torch import shards
 
 Path = tuple[str | int, ...]

@@ -8,7 +8,7 @@ from steprule.backends.arrays.evaluator import Evaluator
 from steprule.backends.arrays.library import Tensor
 from steprule.backends.launcher import Scalar
 from steprule.engine.allocation import FLOATS, check_memory, empty_for, filled_for, laid_out_like, shape_for
-from steprule.engine.block_order import BLOCK_ORDER, in_order, number_of_order, numbered_order
+from steprule.engine.block_order import BLOCK_ORDER, number_of_order, with_codes_in_order
 from steprule.engine.host import Arrays, Host, Path
 from steprule.engine.inputs import ParamState
 from steprule.graph.leaves import POSITION, Array, Stores
@@ -25,10 +25,6 @@ from steprule.storage.weights import REMAINDER, dropped_bits, widen
 
 # Local arrays, by what they are to the program.
 Held = dict[Array, Tensor]
-SPLIT_BLOCKS = (
-    "its saved state has another shape, or 8-bit blocks that would be split between shards. "
-    "Load 8-bit state into an unsharded optimizer with state_dtype='bfloat16', and save that"
-)
 
 
 def fit_state(
@@ -119,29 +115,13 @@ class _Fitting:
         self._param, self._settings, self._copy = param, settings, copy
         self._slots, self._weight = program.variant.rule.state, host.arrays.local(param)
         self._geometry = host.arrays.geometry(self._weight)
-        self._old = self._with_codes_in_order(host.state.usable(old, self._weight))
+        self._old = host.state.usable(old, self._weight)
+        if (order := self._old.get(BLOCK_ORDER)) is not None:
+            self._old = with_codes_in_order(host.arrays, self._old, param, float(self._host_number(BLOCK_ORDER, order)))
         self._stored = stored_dtypes(host.arrays, program.variant.rule, self._old) if old else {}
         self._new: ParamState = dict(self._old)
         # The local arrays of the old state that need no change, and so keep their objects.
         self._unchanged: dict[str, Tensor] = {}
-
-    def _with_codes_in_order(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        """From here on, the codes' strides say which elements share a block."""
-        if state.get(BLOCK_ORDER) is None:
-            return state
-        arrays, ordered, shape = self._arrays, dict(state), self._geometry.shape
-        order = numbered_order(float(self._host_number(BLOCK_ORDER, state[BLOCK_ORDER])), len(shape))
-        for key in state.keys() & {slot.key + ending for slot in self._slots.values() for ending in (CODES, FINE)}:
-            codes = arrays.local(state[key])
-            if not arrays.is_array(codes) or tuple(codes.shape) != shape:
-                # It is refused if it is read.
-                continue
-            if order and order[0] and shape[:1] != tuple(self._param.shape[:1]):
-                raise ValueError(SPLIT_BLOCKS)
-            check_memory(arrays, codes, written=False)
-            if (moved := in_order(arrays, codes, order)) is not codes:
-                ordered[key] = arrays.wrap(moved, self._param, ELEMENT)
-        return ordered
 
     def new_state(self) -> ParamState:
         program, old, new = self._program, self._old, self._new

@@ -49,11 +49,11 @@ def trace_update(
     g: Symbol,
     t: Symbol,
     resolution: Value,
-    counts: bool = True,
+    counts: bool = False,
 ) -> Update:
     """The rule's own update, with what every rule has around it: clipping by value, `maximize` and weight decay.
 
-    Without `counts`, `t` cannot tell the first step from the others.
+    `counts` says that `t` can tell the first step, in which the weight stands in for a slot that starts as its copy.
     """
     h, p, shrink = variant.hyperparameters(resolution), weight.read(), lift(0)
 
@@ -267,7 +267,7 @@ class Program:
     def _encoded(self) -> Stores:
         t = STEP.load() + 1
         resolution = max(self.state.resolution(self.state_dtype), EPSILON[self.precision])
-        update = trace_update(self.variant, self.weight, self.state, SCALE * self._gradient, t, resolution)
+        update = trace_update(self.variant, self.weight, self.state, SCALE * self._gradient, t, resolution, counts=True)
         noise = Noise(t)
         stores = self.state.write(update.state, noise) | self.weight.write(update.weight, noise)
         if self.average:

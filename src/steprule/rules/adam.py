@@ -7,7 +7,7 @@ from steprule.graph.functions import maximum, ratio
 from steprule.graph.symbols import Symbol
 from steprule.rules.rule import Rule
 from steprule.rules.settings import DECAY_RATE, NOT_NEGATIVE
-from steprule.rules.slot import Slot, may_exceed
+from steprule.rules.slot import SLOWEST_IN_8_BITS, Slot, may_exceed
 from steprule.rules.terms import average, root
 from steprule.rules.variant import Hyperparameters
 
@@ -45,8 +45,16 @@ def divides_by_fading_root(settings: Mapping[str, Any]) -> bool:
     return mean_outlasts_root(settings) and not settings.get("amsgrad")
 
 
+def has_slow_mean(settings: Mapping[str, Any]) -> bool:
+    return may_exceed(settings["betas"][0], SLOWEST_IN_8_BITS)
+
+
+def has_delicate_mean(settings: Mapping[str, Any]) -> bool:
+    return mean_outlasts_root(settings) or has_slow_mean(settings)
+
+
 MOMENTS = {
-    "m": Slot("exp_avg", relative_to="v", delicate_when=mean_outlasts_root),
+    "m": Slot("exp_avg", relative_to="v", delicate_when=has_delicate_mean),
     "v": Slot("exp_avg_sq", "square", delicate_when=divides_by_fading_root),
 }
 MOMENT_RANGES = {"betas": DECAY_RATE, "eps": NOT_NEGATIVE, "eps_root": NOT_NEGATIVE}

@@ -5,6 +5,7 @@ from typing import Any
 
 from steprule.graph.functions import maximum, ratio
 from steprule.graph.symbols import Symbol
+from steprule.rules.adam import has_slow_mean
 from steprule.rules.rule import Rule
 from steprule.rules.settings import DECAY_RATE, NOT_NEGATIVE
 from steprule.rules.slot import Slot, may_exceed
@@ -30,13 +31,17 @@ def mean_outlasts_norm(settings: Mapping[str, Any]) -> bool:
     return may_exceed(*settings["betas"])
 
 
+def has_delicate_mean(settings: Mapping[str, Any]) -> bool:
+    return mean_outlasts_norm(settings) or has_slow_mean(settings)
+
+
 _KERAS = {"lr": 1e-3, "eps": 1e-7, "eps_at": "outside"}
 
 ADAMAX = Rule(
     "Adamax",
     update,
     state={
-        "m": Slot("exp_avg", relative_to="v", delicate_when=mean_outlasts_norm),
+        "m": Slot("exp_avg", relative_to="v", delicate_when=has_delicate_mean),
         "v": Slot("exp_inf", "magnitude", delicate_when=mean_outlasts_norm),
     },
     defaults={"betas": (0.9, 0.999), "eps": 1e-8},

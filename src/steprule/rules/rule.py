@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, get_args
 
 from steprule.graph.leaves import Setting
+from steprule.rules.rounding import with_demanding_slots
 from steprule.rules.settings import ANY, COMMON, COMMON_RANGES, CONVENTIONS, Range, check_setting, is_off, plain_setting
 from steprule.rules.slot import Slot, SlotKind
 from steprule.rules.variant import Variant
@@ -174,9 +175,8 @@ class Rule:
         eps = settings.get("eps")
         keeps_subnormals = isinstance(eps, int | float) and eps < _SMALLEST_EPS_FOR_FLUSHING
         has_positive_eps = isinstance(eps, int | float) and not keeps_subnormals
-        tests = {name: slot.delicate_when for name, slot in self.state.items()} if settings.get("state_dtype") else {}
-        delicate = frozenset(name for name, test in tests.items() if test and test(settings))
-        return Variant(self, tuple(fixed.items()), tuple(slots), keeps_subnormals, has_positive_eps, delicate)
+        variant = Variant(self, tuple(fixed.items()), tuple(slots), keeps_subnormals, has_positive_eps)
+        return with_demanding_slots(variant, settings) if settings.get("state_dtype") else variant
 
     def _check_declarations(self, settings: Mapping[str, Any]) -> None:
         if unknown := self.ranges.keys() - self.numbers.keys():

@@ -9,6 +9,9 @@ from steprule.graph.shapes import COLUMN, ELEMENT, ROW, TENSOR, Varies
 
 SlotKind = Literal["signed", "square", "magnitude", "exact", "copy", "row", "column", "scalar"]
 _NOT_BY_ELEMENT = {"row": ROW, "column": COLUMN, "scalar": TENSOR}
+# A signed slot adds up the rounding noise of all the steps that it remembers. If a step keeps this share of it,
+# the weights drift by about 3% in that format.
+SLOWEST_IN_8_BITS, SLOWEST_IN_BFLOAT16 = 0.99, 0.999
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Slot:
     cancels: a slot that the rule subtracts this one from, as for a variance. Compact state gives both more bits.
     delicate_when: a function of the settings, true where 8 bits would bias the step. The slot is then bfloat16 in
         8-bit state, and so is any slot that is relative to it. On a slot with `relative_to`, it must be true
-        wherever the quotient can grow without bound.
+        wherever the quotient can grow without bound. Without it, a signed slot that forgets slowly gets more bits.
     min_ndim, max_ndim: the slot exists only for tensors with at least, or at most, this many axes.
     """
 

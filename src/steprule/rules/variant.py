@@ -48,8 +48,9 @@ class Variant:
     keeps_subnormals: bool = False
     # Whether `eps` is known to be far above the subnormal numbers. One that is an array is not.
     has_positive_eps: bool = False
-    # The slots that compact state must hold with more care under these settings.
+    # The slots that 8 bits cannot hold under these settings, and those among them that bfloat16 cannot.
     delicate: frozenset[str] = frozenset()
+    slow: frozenset[str] = frozenset()
     ndim: int = 2
 
     @property

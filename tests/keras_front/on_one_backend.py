@@ -119,6 +119,19 @@ def test_schedule_free_gives_its_average():
     assert_allclose(optimizer.averaged_values()[0], reference.x, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "ASGD"])
+def test_the_average_of_a_16_bit_variable_is_the_float32_runs(name, dtype):
+    averages = []
+    for held in (dtype, "float32"):
+        start, *grads = (keras.ops.cast(keras.ops.cast(each, dtype), held) for each in (START, *GRADS[:5]))
+        optimizer, variable = getattr(ours, name)(1e-3), keras.Variable(start, dtype=held)
+        for grad in grads:
+            optimizer.apply([grad], [variable])
+        averages += optimizer.averaged_values()
+    assert_allclose(*averages, atol=1e-6)
+
+
 def test_a_users_lion_and_the_built_in_one_are_stored_apart():
     for cls in (ours.from_rule(LION), ours.Lion):
         assert type(keras.optimizers.deserialize(keras.optimizers.serialize(cls(0.1)))) is cls

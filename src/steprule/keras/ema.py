@@ -10,8 +10,9 @@ from typing import Any
 from steprule.backends.arrays.evaluator import Evaluator
 from steprule.backends.arrays.library import ArrayLibrary, Tensor
 from steprule.graph.leaves import Array
+from steprule.keras.halves import loaded
 from steprule.storage.average import AVERAGE_COUNT, AVERAGE_DECAY, AverageFormat
-from steprule.storage.bits import HALVES, precision_for
+from steprule.storage.bits import precision_for
 from steprule.storage.weights import WeightFormat
 
 
@@ -30,10 +31,7 @@ def advanced_average(
         AVERAGE_DECAY.load(): float(decay) if isinstance(decay, int | float) else library.cast(decay, precision),
         AVERAGE_COUNT.load(): library.cast(updates, precision),
     }
-    for array in (symbol.detail for symbol in evaluator.leaves if symbol.varies):
-        value = library.bitcast(arrays[array.key], "int16") if array.dtype in HALVES else arrays[array.key]
-        known[array.load()] = library.cast(value, precision if array.is_real else "int32")
-    values = evaluator(library, precision, known)
+    values = evaluator(library, precision, known | loaded(library, evaluator, arrays, precision))
     return {
         array.key: value if array.is_real else library.bitcast(library.cast(value, "int16"), array.dtype)
         for array, value in zip(targets, values, strict=True)

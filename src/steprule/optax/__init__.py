@@ -32,7 +32,8 @@ with needs_extra("jax"):
         sgd,
         sparse_adam,
     )
-    from steprule.optax.transformation import RuleState, RuleTransformation, averaged_params
+    from steprule.optax.averaging import averaged_params
+    from steprule.optax.transformation import RuleState, RuleTransformation
 
 __all__ = [
     "RuleState",

@@ -1,6 +1,8 @@
 """A rule as a GradientTransformation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -78,19 +80,24 @@ def transformation(
     return RuleTransformation(stepper.init, stepper.update)
 
 
-def averaged_params(transformation: RuleTransformation, state: RuleState, params: Any) -> Any:
-    """The parameters to evaluate with, for `schedule_free_adamw` or `asgd`. Training goes on from `params`."""
-    stepper = transformation.stepper
-    average, settings = stepper.rule.average, stepper.settings_at(state.count)
-    if average is None:
-        raise ValueError(f"{stepper.rule.name} keeps no average of the weights")
+class Initialized(NamedTuple):
+    """One call of a rule's `init`."""
 
-    def averaged(weight: Any, slot: Any, remainder: Any) -> Any:
-        exact = weight if remainder is None else exact_weight(weight, remainder)
-        return average.of(exact, slot, settings).astype(jnp.result_type(weight))
+    stepper: "Stepper"
+    params: Any
+    state: RuleState
 
-    remainders = jax.tree.map(lambda _: None, params) if state.remainder is None else state.remainder
-    return jax.tree.map(averaged, params, state.slots[average.key], remainders)
+
+_inits: ContextVar[list[Initialized]] = ContextVar("inits")
+
+
+@contextmanager
+def recording_inits() -> Iterator[list[Initialized]]:
+    token = _inits.set([])
+    try:
+        yield _inits.get()
+    finally:
+        _inits.reset(token)
 
 
 def _is_known(number: Any) -> bool:
@@ -138,7 +145,9 @@ class Stepper:
                 make = partial(_first_state, slot, first=first, dtype=self._slot_dtypes.get(slot.key))
                 slots[slot.key] = jax.tree.map(make, params)
         counts = needs_count(self.rule, self.settings) or self.scheduled()
-        return RuleState(jnp.zeros((), jnp.int32) if counts else None, slots, scalars, _new_remainder(params))
+        state = RuleState(jnp.zeros((), jnp.int32) if counts else None, slots, scalars, _new_remainder(params))
+        _inits.get([]).append(Initialized(self, params, state))
+        return state
 
     def update(self, updates: Any, state: RuleState, params: Any = None, **extra_args: Any) -> tuple[Any, RuleState]:
         tree: Any

@@ -12,6 +12,7 @@ def train(folder, resume=None):
         use_cpu=True,
         bf16=True,
         max_grad_norm=1.0,
+        learning_rate=1e-2,
         weight_decay=0.01,
         per_device_train_batch_size=BATCH,
         max_steps=STEPS,
@@ -19,8 +20,8 @@ def train(folder, resume=None):
         logging_steps=5,
         report_to="none",
     )
-    # Trainer makes the parameter groups, and takes the learning rate from here.
-    optimizer = optim.NAdam, {"lr": 1e-2, "decoupled_weight_decay": True}
+    # Trainer makes the parameter groups, but does not pass its learning rate on.
+    optimizer = optim.NAdam, {"lr": settings.learning_rate, "decoupled_weight_decay": True}
     trainer = Trainer(make_model(), settings, train_dataset=make_text(), optimizer_cls_and_kwargs=optimizer)
     trainer.train(resume_from_checkpoint=resume)
     # Accelerate wraps the optimizer.

@@ -11,6 +11,7 @@ from accelerate.state import AcceleratorState
 from lightning.pytorch.plugins import MixedPrecision
 from tiny_language_model import BATCH, SAVE_EVERY, STEPS, make_model, make_text
 from torch.utils.data import DataLoader, default_collate
+from transformers import Trainer, TrainingArguments
 
 import steprule.torch as optim
 
@@ -37,6 +38,21 @@ def test_it_learns_and_resumes_bit_for_bit(example, suffix, tmp_path):
     assert "array path" not in optimizer.explain()
     text = default_collate(make_text())
     assert resumed(**text).loss < 0.75 * make_model()(**text).loss
+
+
+def test_muon_follows_trainers_schedule_and_resumes_bit_for_bit(tmp_path):
+    def train(resume=None):
+        model = make_model().bfloat16()
+        settings = TrainingArguments(tmp_path, learning_rate=0.01, max_steps=STEPS, save_steps=SAVE_EVERY, use_cpu=True)
+        optimizer = optim.Muon(optim.muon_groups(model, lr=0.01), lr=0.01, adjust_lr_fn="match_rms_adamw")
+        Trainer(model, settings, train_dataset=make_text(), optimizers=(optimizer, None)).train(resume)
+        assert [(group["initial_lr"], group["lr"]) for group in optimizer.param_groups] == [(0.01, 0)] * 2
+        return model, optimizer.float32_state_dict(model)
+
+    (model, unbroken), (_, resumed) = train(), train(tmp_path / f"checkpoint-{SAVE_EVERY}")
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    text = default_collate(make_text())
+    assert model(**text).loss < 0.75 * make_model()(**text).loss
 
 
 def assert_alike_after_overflows(ours, theirs, steps):

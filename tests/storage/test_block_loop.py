@@ -8,11 +8,16 @@ import torch
 from support import assert_identical, python, randn, run
 
 import steprule.torch as optim
-from steprule import Rule, Slot, ratio, sqrt, where
+from steprule import RULES, Rule, Slot, ratio, sqrt, where
 from steprule.backends.cpu import launcher
 from steprule.graph.shapes import ELEMENT
 from steprule.graph.symbols import leaf
 from steprule.storage.shortcuts import with_shortcuts
+
+
+def never(settings):
+    """As `delicate_when`, it keeps a slow slot in 8 bits."""
+    return False
 
 
 def decoded(optimizer):
@@ -40,7 +45,7 @@ def test_slots_that_are_constant_or_unchanged_and_a_comparison_that_is_used_twic
 
     state = {
         "constant": Slot("constant"),
-        "unchanged": Slot("unchanged", initial=2.0),
+        "unchanged": Slot("unchanged", initial=2.0, delicate_when=never),
         "size": Slot("size", "magnitude"),
     }
     weight = torch.zeros(2, 128, device=backend)
@@ -53,8 +58,9 @@ def test_slots_that_are_constant_or_unchanged_and_a_comparison_that_is_used_twic
 
 
 @pytest.mark.parametrize("state_dtype", ["int8", "bfloat16"])
-def test_shared_noise_leaves_slow_moments_unbiased(state_dtype):
+def test_shared_noise_leaves_slow_moments_unbiased(state_dtype, monkeypatch):
     """Each step changes them by far less than their rounding, so a slight bias in it would add up."""
+    monkeypatch.setitem(RULES["adam"].state, "m", Slot("exp_avg", relative_to="v", delicate_when=never))
     gradient = (randn(64, 128).sign() * torch.logspace(-1, 0, 128)).bfloat16()
     states = []
     for dtype in (state_dtype, None):

@@ -24,8 +24,6 @@ from steprule.storage.blocks import BLOCK_LENGTH
 
 # A batch covers this much of the weight. With more, its buffers and arrays would not fit in the first cache.
 _BATCH_BYTES = 4096
-# A block's maximum is kept as this many candidates, until the whole batch's are reduced together.
-_CANDIDATES = 16
 
 
 def batch_length(weight: Array) -> int:
@@ -90,6 +88,9 @@ class Batch:
     def __init__(self, outside: Arithmetic, phases: list[Phase], length: int) -> None:
         self.blocks = length // BLOCK_LENGTH
         self._outside, self._builder, self.start = outside, outside.builder, I64(0)
+        # A block's maximum is kept as this many candidates, until the whole batch's are reduced together.
+        # Half a tile is one register, and more would crowd out the loop's other values.
+        self._width = outside.lanes // 2
         works = [work for phase in phases for work in phase]
         # Vectors of bits are packed in memory, so a comparison is kept as an integer.
         types = {**outside.types, "bool": I32}
@@ -98,13 +99,13 @@ class Batch:
             for symbol in dict.fromkeys(symbol for work in works for symbol in _needed_by(work))
         }
         maxima = (symbol for work in works for symbol in work.maxima)
-        self._candidates = {symbol: self._buffer(I32, self.blocks * _CANDIDATES) for symbol in maxima}
+        self._candidates = {symbol: self._buffer(I32, self.blocks * self._width) for symbol in maxima}
         # The values of the block whose tiles are being emitted, and its candidates so far.
         self._of_block: dict[Symbol, ir.Value] = {}
         self._largest: dict[Symbol, ir.AllocaInstr] = {}
         # A short batch reads the candidates of blocks that it does not have, in lanes that are never stored.
         for buffer in self._candidates.values():
-            self._store(ir.VectorType(I32, self.blocks * _CANDIDATES)(None), buffer, I64(0))
+            self._store(ir.VectorType(I32, self.blocks * self._width)(None), buffer, I64(0))
 
     def run_for_blocks(self, work: Work, arithmetic: Arithmetic, memory: TileMemory, ahead: ir.Value) -> None:
         """`arithmetic` has a lane for each block. `ahead` counts elements."""
@@ -115,7 +116,7 @@ class Batch:
                 memory.prefetch(symbol.detail, self._builder.udiv(ahead, I64(BLOCK_LENGTH)))
                 arithmetic.values[symbol] = memory.load(symbol.detail)
             elif symbol.op == "block_max":
-                candidates = self._load(self._candidates[symbol], I64(0), self.blocks * _CANDIDATES)
+                candidates = self._load(self._candidates[symbol], I64(0), self.blocks * self._width)
                 arithmetic.values[symbol] = arithmetic.largest_of_neighbours(candidates, self.blocks)
             else:
                 arithmetic.emit(symbol)
@@ -130,11 +131,11 @@ class Batch:
         block = builder.udiv(builder.sub(first, self.start), I64(BLOCK_LENGTH))
         needed = (symbol for symbol in _needed_by(work) if symbol.varies is BLOCK)
         self._of_block = {symbol: self._recalled(symbol, block, None) for symbol in needed}
-        zeros = ir.VectorType(I32, _CANDIDATES)(None)
+        zeros = ir.VectorType(I32, self._width)(None)
         self._largest = {symbol: cgutils.alloca_once_value(builder, zeros) for symbol in work.maxima}
         yield
         for symbol, largest in self._largest.items():
-            self._store(builder.load(largest), self._candidates[symbol], builder.mul(block, I64(_CANDIDATES)))
+            self._store(builder.load(largest), self._candidates[symbol], builder.mul(block, I64(self._width)))
 
     def begin_tile(self, work: Work, arithmetic: Arithmetic, first: ir.Value) -> None:
         arithmetic.values |= self._of_block
@@ -148,8 +149,8 @@ class Batch:
         for symbol, place in self._largest.items():
             largest = self._builder.load(place)
             values = arithmetic.masked(arithmetic.get(symbol.args[0], as_vector=True))
-            for lane in range(0, arithmetic.lanes, _CANDIDATES):
-                part = arithmetic.picked(values, range(lane, lane + _CANDIDATES))
+            for lane in range(0, arithmetic.lanes, self._width):
+                part = arithmetic.picked(values, range(lane, lane + self._width))
                 largest = arithmetic.call("smax", largest.type, largest, part)
             self._builder.store(largest, place)
 

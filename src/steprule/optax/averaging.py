@@ -1,7 +1,7 @@
 """The averaged weights of a rule that keeps some, wherever in a transformation it stands."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,9 @@ from steprule.optax.halves import exact_weight
 from steprule.optax.transformation import Initialized, RuleState, RuleTransformation, recording_inits
 from steprule.rules import Average
 
-Transformation = optax.GradientTransformation | optax.MultiSteps
+Transformation: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+# mypy cannot read JAX's type for a tree's structure.
+_flattened: Callable[..., tuple[list[Any], Any]] = jax.tree.flatten
 _DIRECTLY = "Pass the optimizer itself, with its RuleState and the parameters as it sees them"
 
 
@@ -37,13 +39,13 @@ def averaged_params(transformation: Transformation, state: optax.OptState, param
     `transformation` is that optimizer or is made of it, as a chain is, and `state` is the whole transformation's.
     A leaf that another optimizer steps is given as it is.
     """
-    leaves, tree = jax.tree.flatten(params)
+    leaves, tree = _flattened(params)
     parts = _parts(transformation, state, params)
     if not parts:
         raise ValueError("the transformation keeps no average of the weights, as steprule's schedule_free_adamw does")
     averages = {}
     for part in parts:
-        places, stepped = jax.tree.flatten(part.places)
+        places, stepped = _flattened(part.places)
         slots, remainder = stepped.flatten_up_to(part.state.slots[part.average.key]), part.state.remainder
         remainders = [None] * len(places) if remainder is None or not places else stepped.flatten_up_to(remainder)
         for at, slot, rest in zip(places, slots, remainders, strict=True):
@@ -56,8 +58,8 @@ def averaged_params(transformation: Transformation, state: optax.OptState, param
 
 def _parts(transformation: Transformation, state: optax.OptState, params: Any) -> list[_Part]:
     if isinstance(transformation, RuleTransformation) and isinstance(state, RuleState):
-        stepper, tree = transformation.stepper, jax.tree.structure(params)
-        average, places = stepper.rule.average, tree.unflatten(range(tree.num_leaves))
+        stepper, (leaves, tree) = transformation.stepper, _flattened(params)
+        average, places = stepper.rule.average, tree.unflatten(range(len(leaves)))
         return [_Part(average, stepper.settings_at(state.count), state, places)] if average else []
     # A wrapper does not show what it holds, but its `init` does. Tracing that allocates nothing.
     parts: list[_Part] = []
@@ -82,7 +84,7 @@ def _found_by_init(transformation: Transformation, state: optax.OptState, params
 def _paired(new_state: optax.OptState, state: optax.OptState) -> list[tuple[Any, Any]]:
     """Each leaf of a new state with what stands in its place now. An optimizer's state counts as one leaf."""
     (new, tree), (present, present_tree) = (
-        jax.tree.flatten(each, lambda node: isinstance(node, RuleState | optax.contrib.ScheduleFreeState))
+        _flattened(each, lambda node: isinstance(node, RuleState | optax.contrib.ScheduleFreeState))
         for each in (new_state, state)
     )
     pairs = list(zip(new, present, strict=False))
@@ -102,7 +104,7 @@ def _present_settings(init: Initialized, state: RuleState, pairs: list[tuple[Any
     """A number that `inject_hyperparams` keeps in the state may have changed since `init`."""
     settings = _Settings()
     for name, setting in init.stepper.settings_at(state.count).items():
-        numbers, tree = jax.tree.flatten(setting)
+        numbers, tree = _flattened(setting)
         values = [_present_values(number, pairs) for number in numbers]
         if all(len(each) == 1 for each in values):
             settings[name] = tree.unflatten(each[0] for each in values)

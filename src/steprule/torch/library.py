@@ -5,12 +5,22 @@ from functools import cache
 
 import torch
 
+from steprule.backends.arrays.device import Device
 from steprule.backends.arrays.library import ArrayLibrary, Operations
+from steprule.torch.device import SCALED_SUMS, TorchDevice
 
 Operand = torch.Tensor | float
 
 
 class TorchLibrary(ArrayLibrary):
+    def device_of(self, x: torch.Tensor) -> Device | None:
+        # What a view of a wrapper subclass is, is up to the subclass. Lazy devices have no real views.
+        is_wrapper = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return None if is_wrapper or x.device.type not in ("cpu", "cuda", "mps", "xpu") else _device(x.device)
+
+    def strides(self, x: torch.Tensor) -> tuple[int, ...]:
+        return x.stride()
+
     def cast(self, x: Operand, dtype: str) -> torch.Tensor:
         return torch.as_tensor(x, dtype=getattr(torch, dtype), device=getattr(x, "device", None))
 
@@ -38,7 +48,7 @@ class TorchLibrary(ArrayLibrary):
 
     def overrides(self) -> Operations:
         # Given a plain number, torch's pow takes short cuts that go wrong at -inf.
-        return {name: self._on_tensors(getattr(torch, name)) for name in ("maximum", "minimum", "pow")}
+        return {name: self._on_tensors(getattr(torch, name)) for name in ("maximum", "minimum", "pow")} | SCALED_SUMS
 
     def _on_tensors(self, operation: Callable[..., torch.Tensor]) -> Callable[[Operand, Operand], torch.Tensor]:
         def call(a: Operand, b: Operand) -> torch.Tensor:
@@ -47,6 +57,11 @@ class TorchLibrary(ArrayLibrary):
             return operation(*(torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in (a, b)))
 
         return call
+
+
+@cache
+def _device(device: torch.device) -> TorchDevice:
+    return TorchDevice(TORCH, device)
 
 
 @cache

@@ -1,206 +1,199 @@
-"""Runs a pass over plain floats on many tensors at once, in about as few sweeps as torch's foreach optimizers make.
+"""Runs the loop of any pass on many tensors, in place and piece by piece.
 
-Each value is read as a sum of terms with scalar coefficients, which maps onto add, addcmul and addcdiv in place.
+Temporaries are bounded whatever a tensor's size, and the number of operations does not grow with that of small tensors.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-from steprule.backends.arrays.library import Operations, Tensor
+import numpy as np
+
+from steprule.backends.arrays.arrangement import Arrangement
+from steprule.backends.arrays.buffer import shared_buffer
+from steprule.backends.arrays.device import Device, Tensor, Writer
+from steprule.backends.arrays.fused import COUNT, FusedStep
+from steprule.backends.arrays.pieces import Box, Layout
+from steprule.backends.arrays.recipes import Recipes, Scalars
+from steprule.backends.arrays.schedule import INDEX_SHIFT, Operand, Place, Schedule
 from steprule.graph.leaves import Array
 from steprule.graph.passes import Pass
-from steprule.graph.symbols import Symbol
+from steprule.graph.shapes import BLOCK, summed_axes
+from steprule.program import STEP
+from steprule.storage.bits import HALVES
+from steprule.storage.blocks import BLOCK_LENGTH
 
-Tensors = list[Tensor]
 # Applies torch's operation of that name to lists of tensors: `for_each("add_", targets, others, alpha=2)`.
-ForEach = Callable[..., Tensors]
-# A product of a few scalars of up to this size is still a float32.
-_LARGEST_SCALAR = 1e12
-_SMALLEST_DIVISOR = 1e-30
+ForEach = Callable[..., list[Tensor]]
+# The arrays of several tensors, by key.
+Columns = Mapping[str, Sequence[Tensor]]
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_STEP = STEP.load()
 
 
-class _Term(NamedTuple):
-    """`coefficient` alone, or times one list of tensors, or times the product or quotient of two, as `op` says."""
+@dataclass(frozen=True, eq=False)
+class Cohort:
+    """Tensors that are stepped together. Their views are kept for as long as this object is.
 
-    coefficient: float
-    factors: tuple[Tensors, ...] = ()
-    op: str = ""
+    If they `are_flat`, then each array of theirs `is_flat` in its layout's order.
+    """
 
-
-def can_batch(each: Pass, precision: str, scalars: Mapping[Symbol, float]) -> bool:
-    """Multiplying a sum out is safe only for moderate scalars: inf * (2 - 1) is not inf * 2 - inf * 1."""
-    if each.totals or each.broadcast or any(array.dtype != precision for array in (*each.loads, *each.stores)):
-        return False
-    constants = (symbol.detail for symbol in each.readers if symbol.op == "constant")
-    return all(abs(number) <= _LARGEST_SCALAR for number in (*constants, *(scalars[symbol] for symbol in each.scalars)))
+    layouts: Sequence[Layout]
+    are_flat: bool
 
 
 class BatchedLoop:
-    """One run of a pass. `ops` covers what `for_each` lacks. The arrays in `never_negative` hold squares or sizes.
-
-    Only two kinds of list are ever overwritten: a temporary in `_spare`, which has one reader, and a store's target,
-    once nothing else needs its old value. So a computed value in `_values` is never spare, nor another store's target.
-    """
+    """The arrays in `never_negative` hold squares or sizes. `fused` is part of this pass, if it is given."""
 
     def __init__(
         self,
+        device: Device,
         each: Pass,
-        for_each: ForEach,
-        ops: Operations,
-        scalars: Mapping[Symbol, float],
-        never_negative: Collection[Array],
+        precision: str,
+        never_negative: Collection[Array] = (),
+        fused: FusedStep | None = None,
     ) -> None:
-        self._each, self._for_each, self._ops, self._scalars = each, for_each, ops, scalars
-        self._readers, self._never_negative = each.readers, never_negative
-        self._values: dict[Symbol, Tensors] = {}
-        # Temporaries with one reader, which may be overwritten. Holding them keeps their ids from being reused.
-        self._spare: dict[int, Tensors] = {}
+        self._device, self._fused = device, fused
+        self._recipes = Recipes(each, precision, never_negative, device)
 
-    def run(self, arrays: Mapping[str, Tensors]) -> None:
-        stores = self._each.stores
-        self._values = {array.load(): arrays[array.key] for array in self._each.loads}
-        self._like = arrays[next(iter(stores)).key]
-        self._targets = {id(arrays[array.key]) for array in stores}
-        delayed = []
-        for at, (array, value) in enumerate(stores.items(), 1):
-            target = arrays[array.key]
-            may_overwrite = self._readers[array.load()] == 1 or at == len(stores)
-            # Subnormals are left alone, as in torch: removing them would cost three more sweeps.
-            result = self._result(value.args[0] if value.op == "flush" else value, target if may_overwrite else None)
-            if result is not target:
-                delayed.append((target, self._detached(result)))
-        for target, result in delayed:
-            self._for_each("copy_", target, result)
+    def run(self, cohort: Cohort, columns: Columns, known: Scalars) -> dict[Array, np.ndarray]:
+        """Gives each of the `tensor_totals` for each tensor. Other totals go into their own arrays in `columns`."""
+        device, fused = self._device, self._fused
+        schedule = self._recipes.suited_to(known, fused).schedule
+        if fused and cohort.are_flat and (call := schedule.only_call):
+            # It needs no temporary, and so no pieces.
+            fused.call(*[columns[arg.key] if isinstance(arg, Array) else _number(arg, known) for arg in call])
+            return {}
+        if fused and type(known.get(_STEP)) is np.ndarray and COUNT in set(fused.numbers):
+            schedule = self._recipes.suited_to(known).schedule
+        self._buffer = buffer = shared_buffer(device)
+        arrangement = buffer.views.get(cohort, {}).get(schedule)
+        if arrangement is None:
+            arrangement = Arrangement(device, buffer, schedule, cohort.layouts, cohort.are_flat)
+            buffer.views.setdefault(cohort, {})[schedule] = arrangement
+        return _Run(device, schedule, arrangement, columns, fused).over_all_pieces(known)
 
-    def _result(self, value: Symbol, target: Tensors | None) -> Tensors:
-        """The value to be stored. It is formed in `target` if that can be done."""
-        if not value.varies:
-            return self._sum(self._terms(value, 1.0), None)
-        if value not in self._values:
-            result = self._compute(value, target)
-            self._spare.pop(id(result), None)
-            self._values[value] = result if result is target else self._detached(result)
-        return self._values[value]
 
-    def _value(self, symbol: Symbol) -> Tensors:
-        if symbol not in self._values:
-            result = self._compute(symbol, None)
-            if self._readers[symbol] == 1:
-                return result
-            self._spare.pop(id(result), None)
-            self._values[symbol] = self._detached(result)
-        return self._values[symbol]
+def _number(operand: Operand, known: Scalars) -> Tensor:
+    return operand.scalar.detail if operand.scalar.op == "constant" else known[operand.scalar]
 
-    def _scalar(self, symbol: Symbol) -> float:
-        return symbol.detail if symbol.op == "constant" else self._scalars[symbol]
 
-    def _detached(self, tensors: Tensors) -> Tensors:
-        """A copy, if these are about to be overwritten."""
-        return self._for_each("mul", tensors, 1.0) if id(tensors) in self._targets else tensors
+class _Run:
+    def __init__(
+        self, device: Device, schedule: Schedule, arrangement: Arrangement, columns: Columns, fused: FusedStep | None
+    ) -> None:
+        self._device, self._schedule, self._arrangement = device, schedule, arrangement
+        self._columns, self._fused = columns, fused
 
-    def _fresh(self, tensors: Tensors) -> Tensors:
-        self._spare[id(tensors)] = tensors
-        return tensors
+    def over_all_pieces(self, known: Scalars) -> dict[Array, np.ndarray]:
+        arrangement, schedule, each = self._arrangement, self._schedule, self._schedule.each
+        for array in each.axis_totals:
+            for total in self._columns[array.key]:
+                total[...] = 0
+        if each.tensor_totals:
+            shape = (len(each.tensor_totals), len(arrangement.owners))
+            self._shares = self._device.upload(np.zeros(shape, schedule.precision))
+        operands = {operand: self._operand(operand, known) for operand in schedule.operands}
+        differing = [operand for operand in operands if operand.form == "column"]
+        writers = [self._writer(step.op) for step in schedule.steps]
+        for self._number, self._piece in enumerate(arrangement.pieces):
+            frame = self._frame = {**operands, **arrangement.frame(self._piece)}
+            for operand in differing:
+                cells = operands[operand][arrangement.cells[self._number]]
+                frame[operand] = cells if self._piece.is_span else cells[:, None]
+            if self._piece.is_span:
+                frame |= self._homes()
+            for write, (op, args, out, array) in zip(writers, schedule.steps, strict=True):
+                if write:
+                    write(*[frame[arg] for arg in args], out=frame[out])
+                else:
+                    _OWN_STEPS[op](self, array, *args, *([out] if out else []))
+        return self._tensor_totals() if each.tensor_totals else {}
 
-    def _compute(self, symbol: Symbol, target: Tensors | None) -> Tensors:
-        op, args = symbol.op, symbol.args
-        if self._is_sum(symbol):
-            return self._sum(self._multiplied_out(symbol, 1.0), target)
-        is_extreme = op in ("maximum", "minimum") and all(arg.varies for arg in args)
-        if is_extreme or op in ("sqrt", "abs", "exp", "log"):
-            others = [self._value(arg) for arg in args[1:]]
-            first = self._sum(self._terms(args[0], 1.0), target if is_extreme else None)
-            if first is target or id(first) in self._spare:
-                self._for_each(f"{op}_", first, *others)
-                return first
-            return self._fresh(self._for_each(op, first, *others))
-        columns = [self._value(arg) if arg.varies else [self._scalar(arg)] * len(self._like) for arg in args]
-        return self._fresh(list(map(self._ops[op], *columns)))
+    def _writer(self, op: str) -> Writer | None:
+        return None if op in _OWN_STEPS else self._device.writer(op, self._schedule.precision)
 
-    def _is_sum(self, symbol: Symbol) -> bool:
-        """Whether `_multiplied_out` takes this node apart."""
-        if symbol.op in ("div", "ratio"):
-            return all(arg.varies for arg in symbol.args) and self._lower_bound(symbol.args[1]) > _SMALLEST_DIVISOR
-        if symbol.op == "where":
-            return symbol.kind == "real" and not symbol.args[0].varies
-        return symbol.op in ("add", "sub", "mul", "neg")
+    def _operand(self, operand: Operand, known: Scalars) -> Tensor:
+        if operand.scalar is INDEX_SHIFT:
+            return self._arrangement.index_shifts
+        value = _number(operand, known)
+        if operand.form == "number":
+            return value
+        if operand.form == "column":
+            with np.errstate(over="ignore"):
+                values = np.broadcast_to(value, len(self._arrangement.layouts)).astype(operand.dtype)
+            return self._device.upload(values[self._arrangement.owners])
+        if operand.dtype == "float32" and abs(value) > _LARGEST_FLOAT32:
+            value *= math.inf
+        return self._device.operand(value, operand.dtype, operand.op, operand.position)
 
-    def _terms(self, symbol: Symbol, factor: float) -> list[_Term]:
-        """Those of `factor * symbol`."""
-        if not symbol.varies:
-            return [_Term(factor * self._scalar(symbol))]
-        if self._readers[symbol] == 1 and symbol not in self._values and self._is_sum(symbol):
-            return self._multiplied_out(symbol, factor)
-        return [_Term(factor, (self._value(symbol),))]
+    def _span(self, array: Array, x: Tensor) -> Tensor:
+        (part,), is_block = self._piece.parts, array.varies is BLOCK
+        shape = self._arrangement.shape(self._piece, is_block)
+        return self._device.span(x, part.start // BLOCK_LENGTH if is_block else part.start, shape)
 
-    def _multiplied_out(self, symbol: Symbol, factor: float) -> list[_Term]:
-        match symbol.op, symbol.args:
-            case "where", (condition, a, b):
-                return self._terms(a if self._scalar(condition) else b, factor)
-            case "neg", (a,):
-                return self._terms(a, -factor)
-            case "add" | "sub", (a, b):
-                return self._terms(a, factor) + self._terms(b, factor if symbol.op == "add" else -factor)
-            case "mul", (a, b) if a.varies and b.varies:
-                return [_Term(factor, (self._value(a), self._value(b)), "mul")]
-            case "mul", (a, b):
-                varying, scalar = (a, b) if a.varies else (b, a)
-                return self._terms(varying, factor * self._scalar(scalar))
-        numerator, denominator = self._terms(symbol.args[0], factor), self._value(symbol.args[1])
-        if any(len(term.factors) != 1 for term in numerator):
-            numerator = [_Term(1.0, (self._sum(numerator, None),))]
-        return [_Term(term.coefficient, (*term.factors, denominator), "div") for term in numerator]
+    def _homes(self) -> dict[Place, Tensor]:
+        tensor, homes = self._piece.parts[0].tensor, {}
+        for place, array in self._schedule.homes.items():
+            span = self._span(array, self._columns[array.key][tensor])
+            homes[place] = span if place.dtype == array.dtype else self._device.library.bitcast(span, place.dtype)
+        return homes
 
-    def _sum(self, terms: list[_Term], target: Tensors | None) -> Tensors:
-        """It is formed in `target` if just one term reads that, and otherwise in a temporary."""
-        if not any(term.factors for term in terms):
-            constant = sum(term.coefficient for term in terms)
-            return self._fresh([like.new_full(like.shape, constant) for like in self._like])
-        reading = [term for term in terms if any(factor is target for factor in term.factors)]
-        in_place = len(reading) == 1 and not reading[0].op
-        first = reading[0] if in_place else min(terms, key=self._cost_as_first)
-        rest = [term for term in terms if term is not first]
+    def _pairs(self, array: Array, place: Place) -> tuple[list[Tensor], list[Tensor]]:
+        """Views of a register, and the views of the array that they stand for."""
+        column, register = self._columns[array.key], self._frame[place]
+        if self._piece.is_span and array.varies in (self._schedule.each.domain, BLOCK):
+            views, found = [register], [self._span(array, column[self._piece.parts[0].tensor])]
+        else:
+            tensors, boxes, views = self._arrangement.slots(self._number, place, register, array, column)
+            found = [_inside(column[at], box) if box else column[at] for at, box in zip(tensors, boxes, strict=True)]
+        if array.dtype in HALVES and place.dtype == "int32":
+            found = [self._device.library.bitcast(x, "int16") for x in found]
+        return views, found
 
-        total = self._fresh(self._for_each(first.op, *first.factors)) if first.op else first.factors[0]
-        if in_place or id(total) in self._spare:
-            if first.coefficient != 1:
-                self._for_each("mul_", total, first.coefficient)
-        elif rest or first.coefficient != 1:
-            total = self._fresh(self._for_each("mul", total, first.coefficient))
-        for term in rest:
-            if term.op:
-                self._for_each(f"addc{term.op}_", total, *term.factors, value=term.coefficient)
-            elif term.factors:
-                self._for_each("add_", total, *term.factors, alpha=term.coefficient)
-            elif term.coefficient:
-                self._for_each("add_", total, term.coefficient)
-        return total
+    def load(self, array: Array, place: Place) -> None:
+        if not (self._piece.is_span and place.register.name == array):
+            self._device.copy(*self._pairs(array, place))
 
-    def _cost_as_first(self, term: _Term) -> int:
-        """A sum starts from one of its terms, and best from a temporary, which it can overwrite."""
-        if not term.factors:
-            return 2
-        return 0 if id(term.factors[-1]) in self._spare else 1
+    def store(self, array: Array, place: Place) -> None:
+        if not (self._piece.is_span and place.register.name == array):
+            self._device.copy(*reversed(self._pairs(array, place)))
 
-    def _lower_bound(self, symbol: Symbol) -> float:
-        """A denominator with a positive bound, such as one with ε added to a root, needs no guard against zero."""
-        if not symbol.varies:
-            return self._scalar(symbol)
-        bounds = [self._lower_bound(arg) for arg in symbol.args]
-        match symbol.op:
-            case "leaf" if symbol.detail in self._never_negative:
-                return 0.0
-            case "add":
-                return sum(bounds)
-            case "maximum":
-                return max(bounds)
-            case "mul" if min(bounds) >= 0:
-                return math.prod(bounds)
-            case "mul" if symbol.args[0] is symbol.args[1]:
-                return 0.0
-            case "sqrt":
-                return math.sqrt(max(bounds[0], 0.0))
-            case "abs" | "exp":
-                return 0.0
-        return -math.inf
+    def fused(self, unused: None, *args: Place | Operand) -> None:
+        assert self._fused
+        self._fused.call(*[[self._frame[arg]] if isinstance(arg, Place) else self._frame[arg] for arg in args])
+
+    def block_max(self, unused: None, place: Place, out: Place) -> None:
+        self._device.writer("block_max", self._schedule.precision)(self._unpadded(place), out=self._frame[out])
+
+    def total(self, array: Array, place: Place) -> None:
+        each, library = self._schedule.each, self._device.library
+        if array in each.axis_totals:
+            for terms, total in zip(*self._pairs(array, place), strict=True):
+                total += library.add_along(terms, summed_axes(each.domain, array.varies, terms.ndim))
+            return
+        shares = self._shares[each.tensor_totals.index(array), self._arrangement.cells[self._number]]
+        add_up = self._device.writer("sum" if self._piece.is_span else "block_sum", self._schedule.precision)
+        add_up(self._unpadded(place), out=shares)
+
+    def _unpadded(self, place: Place) -> Tensor:
+        """With zeros in the padding, which holds whatever was there before."""
+        if (padding := self._arrangement.padding(self._number)) is not None:
+            self._device.clear(self._frame[place], padding)
+        return self._frame[place]
+
+    def _tensor_totals(self) -> dict[Array, np.ndarray]:
+        """This is the run's one wait for the device. The shares are added in float64, which the device may lack."""
+        owners, count = self._arrangement.owners, len(self._arrangement.layouts)
+        shares = zip(self._schedule.each.tensor_totals, self._device.download(self._shares), strict=True)
+        return {array: np.bincount(owners, some, count).astype(np.float64) for array, some in shares}
+
+
+_OWN_STEPS: dict[str, Callable[..., None]] = {
+    step.__name__: step for step in (_Run.load, _Run.store, _Run.fused, _Run.block_max, _Run.total)
+}
+
+
+def _inside(x: Tensor, box: Box) -> Tensor:
+    """An axis of one is broadcast, and so serves every box."""
+    return x[tuple(slice(None) if extent == 1 else cut for extent, cut in zip(x.shape, box, strict=True))]

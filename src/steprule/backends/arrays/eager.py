@@ -1,16 +1,24 @@
-"""Runs the loop of any pass on one tensor, with an array library and one operation at a time."""
+"""Runs the loop of any pass on one tensor, with an array library and one operation at a time.
+
+Each result is a new array, as autograd and wrapper subclasses need. A large tensor that needs neither goes in pieces.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 
+from steprule.backends.arrays.batched import BatchedLoop, Cohort
 from steprule.backends.arrays.evaluator import Evaluator
 from steprule.backends.arrays.library import ArrayLibrary, Tensor
+from steprule.backends.arrays.pieces import Layout
 from steprule.graph.leaves import INDEX, Array
 from steprule.graph.passes import Pass
 from steprule.graph.shapes import BLOCK, ELEMENT, TENSOR, Shape, summed_axes
 from steprule.graph.symbols import Symbol
 from steprule.storage.bits import HALVES
 from steprule.storage.blocks import BLOCK_LENGTH
+
+# The temporaries of this many elements take a few megabytes in any format.
+_LARGEST_WHOLE = 2**18
 
 
 class _Blocks:
@@ -56,6 +64,8 @@ class EagerLoop:
 
         `order` lists the tensor's axes from the widest stride to the narrowest.
         """
+        if not keep_history and (totals := self._in_pieces(sources, targets, scalars, tuple(order))) is not None:
+            return totals
         library, each, known = self._library, self._each, dict(scalars)
         loaded = {array: self._as_stored(array, sources[array.key]) for array in each.loads}
         views = {array: self._as_stored(array, targets[array.key]) for array in each.stores}
@@ -86,6 +96,30 @@ class EagerLoop:
                 axes = summed_axes(each.domain, array.varies, value.ndim)
                 totals[array] = library.add_along(value, None if array.varies is TENSOR else axes)
         return totals
+
+    def _in_pieces(
+        self,
+        sources: Mapping[str, Tensor],
+        targets: Mapping[str, Tensor],
+        scalars: Mapping[Symbol, Tensor],
+        order: tuple[int, ...],
+    ) -> dict[Array, Tensor] | None:
+        """None if it has not run."""
+        each, prefix = self._each, "" if targets is sources else "new "
+        stores = {array._replace(key=prefix + array.key): value for array, value in each.stores.items()}
+        arrays = {array: sources[array.key] for array in each.loads}
+        arrays |= {new: targets[array.key] for new, array in zip(stores, each.stores, strict=True)}
+        shapes = {tuple(x.shape) for array, x in arrays.items() if array.varies is not BLOCK}
+        if len(shapes) != 1 or each.axis_totals or math.prod(shape := shapes.pop()) <= _LARGEST_WHOLE:
+            return None
+        device, *others = set(map(self._library.device_of, arrays.values()))
+        if others or not device:
+            return None
+        are_flat = all(device.is_flat(x, None if array.varies is BLOCK else order) for array, x in arrays.items())
+        loop = BatchedLoop(device, Pass(each.domain, each.active, stores, each.totals), self._precision)
+        columns = {array.key: [x] for array, x in arrays.items()}
+        totals = loop.run(Cohort([Layout(shape, order)], are_flat), columns, dict(scalars))
+        return {array: total[0] for array, total in totals.items()}
 
     def _as_stored(self, array: Array, x: Tensor) -> Tensor:
         # NumPy turns 0-d results into scalars, which have no views.

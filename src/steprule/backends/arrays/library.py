@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
+import numpy as np
+
+from steprule.backends.arrays.device import Device, Tensor
 from steprule.graph.operations import COMPARISONS
 
-# An array of whichever library is in use. They share operators and little else, so no one type describes them.
-Tensor: TypeAlias = Any
 Operations = dict[str, Callable[..., Tensor]]
 
 
@@ -17,6 +18,13 @@ class ArrayLibrary:
     def __init__(self, xp: Any) -> None:
         self.xp = xp
         self._operations: dict[str, Operations] = {}
+
+    def device_of(self, x: Tensor) -> Device | None:
+        """None unless the array can be stepped in pieces, through views of it."""
+        return _NUMPYS_DEVICE if type(x) is np.ndarray else None
+
+    def strides(self, x: Tensor) -> tuple[int, ...]:
+        return x.strides
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         """`x` may be a Python number."""
@@ -99,6 +107,9 @@ class ArrayLibrary:
             "shl": operator.lshift,
             "shr": operator.rshift,
             "where": where,
+            "add_scaled": lambda x, a, scale: x + scale * a,
+            "add_product": lambda x, a, b, scale: x + scale * a * b,
+            "add_quotient": lambda x, a, b, scale: x + scale * a / b,
             "ratio": ratio,
             "flush": lambda x, smallest: xp.where(xp.abs(x) < smallest, 0.0, x),
             "to_int": lambda x: self.cast(x, "int32"),
@@ -106,3 +117,7 @@ class ArrayLibrary:
             "to_bits": lambda x: self.bitcast(self.cast(x, "float32"), "int32"),
             "from_bits": lambda bits: self.cast(self.bitcast(bits, "float32"), precision),
         }
+
+
+NUMPY = ArrayLibrary(np)
+_NUMPYS_DEVICE = Device(NUMPY)

@@ -58,7 +58,7 @@ class TorchDevice(Device):
         super().__init__(library)
         self._device, self._is_cpu = device, device.type == "cpu"
         self.avoids_where = self._is_cpu
-        self.longest_piece = 2**18 if self._is_cpu else 2**24
+        self.longest_piece, self.cost_of_a_call = (2**18, 2**11) if self._is_cpu else (2**24, 2**19)
 
     def queue(self) -> Hashable:
         return torch.accelerator.current_stream(self._device) if self._device.type in ("cuda", "xpu") else None
@@ -85,9 +85,9 @@ class TorchDevice(Device):
     def download(self, x: Tensor) -> np.ndarray:
         return x.cpu().numpy()
 
-    def copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        # A subclass may know nothing of the foreach operations.
-        if len(targets) > 1 and all(map(acts_plainly, {*map(type, targets), *map(type, sources)})):
+    def copy(self, targets: list[Tensor], sources: list[Tensor], are_flat: bool) -> None:
+        # Of the others, some are subclasses that may know nothing of the foreach operations.
+        if are_flat and len(targets) > 1:
             torch._foreach_copy_(targets, sources)
         else:
             for target, source in zip(targets, sources, strict=True):

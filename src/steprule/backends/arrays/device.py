@@ -25,6 +25,8 @@ class Device:
 
     # The most elements in a piece. On a CPU, a piece should stay in the cache from one operation to the next.
     longest_piece = 2**16
+    # The fixed cost of an operation, as the number of elements that can be copied in that time.
+    cost_of_a_call = 2**11
     # Whether a comparison and a `where` are slower than several arithmetic operations.
     avoids_where = False
     # Whether a copy converts 16-bit floats.
@@ -54,7 +56,7 @@ class Device:
     def download(self, x: Tensor) -> np.ndarray:
         return x
 
-    def copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+    def copy(self, targets: list[Tensor], sources: list[Tensor], are_flat: bool) -> None:
         """It converts and broadcasts. An integer that does not fit loses its high bits."""
         for target, source in zip(targets, sources, strict=True):
             target[...] = source

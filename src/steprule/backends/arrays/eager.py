@@ -6,10 +6,10 @@ Each result is a new array, as autograd and wrapper subclasses need. A large ten
 import math
 from collections.abc import Mapping, Sequence
 
-from steprule.backends.arrays.batched import BatchedLoop, Cohort
+from steprule.backends.arrays.batched import BatchedLoop
 from steprule.backends.arrays.evaluator import Evaluator
 from steprule.backends.arrays.library import ArrayLibrary, Tensor
-from steprule.backends.arrays.pieces import Layout
+from steprule.backends.arrays.pieces import Cohort, Layout
 from steprule.graph.leaves import INDEX, Array
 from steprule.graph.passes import Pass
 from steprule.graph.shapes import BLOCK, ELEMENT, TENSOR, Shape, summed_axes
@@ -118,7 +118,7 @@ class EagerLoop:
         are_flat = all(device.is_flat(x, None if array.varies is BLOCK else order) for array, x in arrays.items())
         loop = BatchedLoop(device, Pass(each.domain, each.active, stores, each.totals), self._precision)
         columns = {array.key: [x] for array, x in arrays.items()}
-        totals = loop.run(Cohort([Layout(shape, order)], are_flat), columns, dict(scalars))
+        totals = loop.run(Cohort([Layout(shape, order)], are_flat), columns, scalars)
         return {array: total[0] for array, total in totals.items()}
 
     def _as_stored(self, array: Array, x: Tensor) -> Tensor:

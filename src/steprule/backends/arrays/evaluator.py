@@ -1,15 +1,11 @@
 """Follows a graph with the operations of any array library."""
 
-from collections.abc import Callable, Collection, Iterable, MutableMapping
+from collections.abc import Collection, Iterable, MutableMapping
 
-import numpy as np
-
-from steprule.backends.arrays.library import NUMPY, ArrayLibrary, Operations, Tensor
-from steprule.graph.operations import ON_NUMBERS, Number, on_numbers
+from steprule.backends.arrays.library import ArrayLibrary, Operations, Tensor
+from steprule.graph.operations import on_numbers
 from steprule.graph.shapes import TENSOR, summed_axes
 from steprule.graph.symbols import Symbol, ordered
-
-_NUMBERS = frozenset((float, int, bool))
 
 
 class Evaluator:
@@ -23,11 +19,9 @@ class Evaluator:
         self.order = ordered(self.outputs, stop_at=set(inputs))
         self.leaves = [symbol for symbol in self.order if symbol.op == "leaf"]
         last_reader = {arg: symbol for symbol in self.order for arg in symbol.args if arg.varies}
-        freed_after: dict[Symbol, list[Symbol]] = {symbol: [] for symbol in self.order}
+        self._freed_after: dict[Symbol, list[Symbol]] = {symbol: [] for symbol in self.order}
         for arg in last_reader.keys() - set(self.outputs):
-            freed_after[last_reader[arg]].append(arg)
-        self._constants = {symbol: symbol.detail for symbol in self.order if symbol.op == "constant"}
-        self._steps = [(symbol, _on_numbers(symbol), freed_after[symbol]) for symbol in self.order if symbol.args]
+            self._freed_after[last_reader[arg]].append(arg)
 
     def __call__(
         self,
@@ -38,16 +32,10 @@ class Evaluator:
     ) -> list[Tensor]:
         """`known` holds the leaves, and keeps per-tensor values for the next call. `ops` replaces the library's."""
         ops = ops or library.operations(precision)
-        known.update(self._constants)
-        value_of = known.__getitem__
-        for symbol, quick, freed in self._steps:
+        for symbol in self.order:
             if symbol not in known:
-                args = list(map(value_of, symbol.args))
-                if quick and _NUMBERS.issuperset(map(type, args)):
-                    known[symbol] = quick(*args)
-                else:
-                    known[symbol] = _compute(symbol, args, library, precision, ops)
-            for arg in freed:
+                known[symbol] = _compute(symbol, [known[arg] for arg in symbol.args], library, precision, ops)
+            for arg in self._freed_after[symbol]:
                 del known[arg]
         results = [known[symbol] for symbol in self.outputs]
         for symbol in self.outputs:
@@ -56,15 +44,9 @@ class Evaluator:
         return results
 
 
-def _on_numbers(symbol: Symbol) -> Callable[..., Number] | None:
-    if symbol.op in ("to_bits", "from_bits"):
-        return np.errstate(all="ignore")(lambda x: NUMPY.operations("float64")[symbol.op](x).item())
-    if symbol.kind == "int" and symbol.op in ON_NUMBERS:
-        return lambda *args: on_numbers(symbol.op, "int", args)
-    return ON_NUMBERS.get(symbol.op)
-
-
 def _compute(symbol: Symbol, args: list[Tensor], library: ArrayLibrary, precision: str, ops: Operations) -> Tensor:
+    if symbol.op == "constant":
+        return symbol.detail
     if symbol.op == "total":
         axes = summed_axes(symbol.args[0].varies, symbol.varies, len(args[0].shape))
         return library.add_along(args[0], None if symbol.varies is TENSOR else axes)

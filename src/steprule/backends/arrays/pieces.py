@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -9,8 +10,6 @@ from typing import NamedTuple
 from steprule.graph.shapes import Shape
 from steprule.storage.blocks import BLOCK_LENGTH
 
-# A tensor under this share of a bundle costs less to copy than to step with operations of its own.
-_SMALL_SHARE = 4
 # A slice for each axis.
 Box = tuple[slice, ...]
 
@@ -24,6 +23,11 @@ class Layout(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_in_c_order(self) -> bool:
+        order = [axis for axis in self.order if self.shape[axis] > 1]
+        return order == sorted(order)
 
     def boxes(self, start: int, stop: int) -> Iterator[Box]:
         """A few boxes that hold those elements, one after another."""
@@ -47,6 +51,17 @@ def _boxes(shape: list[int], start: int, stop: int) -> Iterator[Box]:
         start += length
 
 
+@dataclass(frozen=True, eq=False)
+class Cohort:
+    """Tensors that are stepped together. If they `are_flat`, then each array of theirs `is_flat` in its layout's order.
+
+    The views that they need are kept for as long as this object is.
+    """
+
+    layouts: Sequence[Layout]
+    are_flat: bool
+
+
 class Part(NamedTuple):
     """Some elements of one tensor, which lie at `offset` in their piece. Both `start` and `offset` begin a block."""
 
@@ -63,26 +78,50 @@ class Part(NamedTuple):
     def blocks(self) -> int:
         return -(-self.size // BLOCK_LENGTH)
 
+    def in_blocks(self) -> "Part":
+        """The same part of an array that has a number for each block."""
+        start = self.start // BLOCK_LENGTH
+        return Part(self.tensor, start, start + self.blocks, self.offset // BLOCK_LENGTH)
+
 
 class Piece(NamedTuple):
-    """A span is one part, which is stepped where it lies. A bundle's parts are copied, each padded to whole blocks."""
+    """A span is one part, which is stepped where it lies. A bundle's parts are copied, each padded to whole blocks.
+
+    `shape` is that of its values. A span that `is_whole` has its tensor's, and so needs no view.
+    """
 
     parts: list[Part]
-    length: int
-    is_span: bool
+    shape: Shape
+    is_span: bool = False
+    is_whole: bool = False
 
 
-def cut(layouts: Sequence[Layout], longest_span: int, longest_bundle: int, has_blocks: bool) -> list[Piece]:
-    """`longest_span` is 0 if the tensors cannot be stepped where they lie."""
-    spans: list[Part] = []
+class Limits(NamedTuple):
+    """The most elements in a span (0 if there can be none), in a bundle, and in a tensor that counts as small."""
+
+    span: int
+    bundle: int
+    small: int
+
+
+def cut(layouts: Sequence[Layout], limits: Limits, has_blocks: bool) -> list[Piece]:
+    spans: list[Piece] = []
     copied: list[Part] = []
+    small = limits.small if sum(layout.size <= limits.small for layout in layouts) > 1 else 0
     for tensor, layout in enumerate(layouts):
         size, spanned = layout.size, 0
-        if longest_span and (size * _SMALL_SHARE > longest_bundle or len(layouts) == 1):
+        if limits.span and size > small:
             spanned = size - size % BLOCK_LENGTH if has_blocks else size
-            spans += _parts(tensor, layout, 0, spanned, longest_span)
-        copied += _parts(tensor, layout, spanned, size, longest_bundle)
-    return [*(Piece([part], part.size, is_span=True) for part in spans), *_bundles(copied, longest_bundle)]
+            spans += [_span(part, layout, has_blocks) for part in _parts(tensor, layout, 0, spanned, limits.span)]
+        copied += _parts(tensor, layout, spanned, size, limits.bundle)
+    return [*spans, *_bundles(copied, limits.bundle)]
+
+
+def _span(part: Part, layout: Layout, has_blocks: bool) -> Piece:
+    if has_blocks:
+        return Piece([part], (part.blocks, BLOCK_LENGTH), is_span=True)
+    is_whole = part.size == layout.size > 1 and layout.is_in_c_order
+    return Piece([part], layout.shape if is_whole else (part.size,), is_span=True, is_whole=is_whole)
 
 
 def _parts(tensor: int, layout: Layout, start: int, stop: int, longest: int) -> list[Part]:
@@ -102,9 +141,9 @@ def _bundles(parts: list[Part], longest: int) -> Iterator[Piece]:
     length = 0
     for part in parts:
         if length + part.blocks * BLOCK_LENGTH > longest:
-            yield Piece(together, length, is_span=False)
+            yield Piece(together, (length // BLOCK_LENGTH, BLOCK_LENGTH))
             together, length = [], 0
         together.append(part._replace(offset=length))
         length += part.blocks * BLOCK_LENGTH
     if together:
-        yield Piece(together, length, is_span=False)
+        yield Piece(together, (length // BLOCK_LENGTH, BLOCK_LENGTH))

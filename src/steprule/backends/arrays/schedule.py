@@ -1,7 +1,7 @@
 """Turns a pass into steps that each write into a register. A register is used again once its value is dead."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import cached_property
 from itertools import count
 from typing import Literal, NamedTuple
@@ -10,10 +10,7 @@ from steprule.backends.arrays.rewriting import SCALED
 from steprule.graph.leaves import INDEX, Array
 from steprule.graph.passes import Pass
 from steprule.graph.shapes import BLOCK
-from steprule.graph.symbols import Symbol, leaf
-
-# What turns an element's place in its piece into its place in its tensor.
-INDEX_SHIFT = leaf("index shift", kind="int")
+from steprule.graph.symbols import Symbol
 
 
 class Register(NamedTuple):
@@ -32,13 +29,17 @@ class Place(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A scalar, as a Python number, in the form that `op` takes at `position`, or as a column if it differs."""
+    """The scalar with this index: as a Python number, as `op` takes it at `position`, or as a column if it differs."""
 
-    scalar: Symbol
+    scalar: int
     form: Literal["number", "operand", "column"]
     dtype: str = ""
     op: str = ""
     position: int = 0
+
+
+# What turns an element's place in its piece into its place in its tensor.
+_INDEX_SHIFT = Operand(-1, "column", "int32", "arange")
 
 
 class Step(NamedTuple):
@@ -51,11 +52,15 @@ class Step(NamedTuple):
 
 
 class Schedule:
-    """`differing` are the scalars that have a value for each tensor."""
+    """`scalars` are those that the pass reads, of which the `differing` ones have a value for each tensor."""
 
-    def __init__(self, each: Pass, precision: str, differing: Set[Symbol]) -> None:
+    def __init__(self, each: Pass, precision: str, scalars: Sequence[Symbol], differing: Set[Symbol]) -> None:
         self.each, self.precision, self._differing = each, precision, differing
+        self._scalars = {scalar: at for at, scalar in enumerate(scalars)}
         self.steps: list[Step] = []
+        # These move only in a bundle, before and after the steps.
+        self.loaded_homes: dict[Array, Place] = {}
+        self.stored_homes: dict[Array, Place] = {}
         self._places: dict[Symbol, Place] = {}
         # How many more times the value in each register will be read.
         self._reads: Counter[Register] = Counter()
@@ -63,18 +68,18 @@ class Schedule:
         for symbol in each.body:
             self._compute(symbol)
         self._finish()
-        used = {arg: None for step in self.steps for arg in (*step.args, step.out)}
+        in_steps = (arg for step in self.steps for arg in (*step.args, step.out))
+        used = dict.fromkeys((*self.loaded_homes.values(), *self.stored_homes.values(), *in_steps))
         self.places = [place for place in used if isinstance(place, Place)]
         self.operands = [operand for operand in used if isinstance(operand, Operand)]
         self.homes = {place: name for place in self.places if isinstance(name := place.register.name, Array)}
 
     @cached_property
-    def only_call(self) -> list[Array | Operand] | None:
-        """The arguments of the fused step, if there is nothing else to do."""
-        work = [step for step in self.steps if step.op not in ("load", "store")]
-        if [step.op for step in work] != ["fused"] or len(self.homes) < len(self.places):
+    def only_call(self) -> list[str | int] | None:
+        """If the fused step is all there is to do, its arguments: the keys of arrays, and the indices of scalars."""
+        if [step.op for step in self.steps] != ["fused"]:
             return None
-        return [self.homes[arg] if isinstance(arg, Place) else arg for arg in work[0].args]
+        return [self.homes[arg].key if isinstance(arg, Place) else arg.scalar for arg in self.steps[0].args]
 
     def _home(self, array: Array) -> Place | None:
         """An array that needs no conversion and no broadcasting has one."""
@@ -108,12 +113,15 @@ class Schedule:
                 self.steps.append(Step(op, args, None))
         elif isinstance(symbol.detail, Array):
             place = self._home(symbol.detail) or self._free_place(symbol, [])
-            self.steps.append(Step("load", (), place, symbol.detail))
+            if isinstance(place.register.name, Array):
+                self.loaded_homes[symbol.detail] = place
+            else:
+                self.steps.append(Step("load", (), place, symbol.detail))
         elif symbol is INDEX:
             place = self._free_place(symbol, [])
             self.steps += [
                 Step("arange", (), place),
-                Step("add", (place, Operand(INDEX_SHIFT, "column", dtype)), place),
+                Step("add", (place, _INDEX_SHIFT), place),
             ]
         else:
             place = self._free_place(symbol, read)
@@ -126,10 +134,10 @@ class Schedule:
         if arg.varies:
             return self._places[arg]
         if op == "fused" or (op in SCALED.values() and at == len(args) - 1):
-            return Operand(arg, "number")
+            return Operand(self._scalars[arg], "number")
         if arg in self._differing:
-            return Operand(arg, "column", self._dtype(arg))
-        return Operand(arg, "operand", self._dtype(arg), op, at)
+            return Operand(self._scalars[arg], "column", self._dtype(arg))
+        return Operand(self._scalars[arg], "operand", self._dtype(arg), op, at)
 
     def _free_place(self, symbol: Symbol, read: list[Place]) -> Place:
         dtype, is_block = self._dtype(symbol), symbol.varies is BLOCK
@@ -143,27 +151,36 @@ class Schedule:
         for register in own:
             if not self._reads[register] and register not in barred:
                 return Place(register, dtype)
+        return Place(self._unused_register(is_block, barred), dtype)
+
+    def _unused_register(self, is_block: bool, barred: Set[Register] = frozenset()) -> Register:
         registers = (Register(number, is_block) for number in count())
-        return Place(next(each for each in registers if not self._reads[each] and each not in barred), dtype)
+        return next(register for register in registers if not self._reads[register] and register not in barred)
 
     def _awaits_load(self, home: Place) -> bool:
         array = home.register.name
         return isinstance(array, Array) and array in self.each.loads and array.load() not in self._places
 
     def _finish(self) -> None:
-        """Arrays without a home are written last, when every old value has been read."""
-        stores = []
+        """What has not been formed in its home is written last, when every old value has been read."""
+        last = []
         for array, value in self.each.stores.items():
-            source = self._argument("copy", (value,), 0)
-            is_own = isinstance(source, Place) and (
-                isinstance(source.register.name, int) or source == self._home(array)
-            )
-            if not is_own:
-                # It is a scalar, or lies in a home that another store may be about to overwrite.
-                place = self._free_place(leaf(array, array.varies, value.kind), [])
-                self._reads[place.register] += 1
-                self.steps.append(Step("copy", (source,), place))
-                source = place
-            stores.append(Step("store", (source,), None, array))
-        self.steps += [Step("total", (self._places[value],), None, array) for array, value in self.each.totals.items()]
-        self.steps += stores
+            source, home = self._argument("copy", (value,), 0), self._home(array)
+            if home:
+                self.stored_homes[array] = home
+            if source == home:
+                continue
+            source = self._in_buffer(source, array.varies is BLOCK)
+            last.append(Step("copy", (source,), home) if home else Step("store", (source,), None, array))
+        for array, value in self.each.totals.items():
+            last.append(Step("total", (self._in_buffer(self._places[value], is_block=False),), None, array))
+        self.steps += last
+
+    def _in_buffer(self, source: Place | Operand, is_block: bool) -> Place:
+        """A scalar is copied, and so is what lies in a home, which a store may be about to overwrite."""
+        if isinstance(source, Place) and isinstance(source.register.name, int):
+            return source
+        place = Place(self._unused_register(is_block), source.dtype)
+        self._reads[place.register] += 1
+        self.steps.append(Step("copy", (source,), place))
+        return place

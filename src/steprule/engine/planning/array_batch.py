@@ -11,7 +11,8 @@ from steprule.backends.arrays.device import Device
 from steprule.backends.arrays.eager import EagerLoop
 from steprule.backends.arrays.evaluator import Evaluator
 from steprule.backends.arrays.library import ArrayLibrary, Tensor
-from steprule.backends.arrays.recipes import Recipe, Recipes, evaluate
+from steprule.backends.arrays.recipes import Recipe, Recipes
+from steprule.backends.arrays.scalars import Formula, Leaves, differing_in
 from steprule.backends.launcher import Controls, Scalar
 from steprule.engine.allocation import check_memory
 from steprule.engine.groups import GroupTable
@@ -38,20 +39,31 @@ class _Runner:
 
     def __init__(self, library: ArrayLibrary, device: Device | None, program: Program, each: Pass) -> None:
         self._library, self._precision, self.needs_grad = library, program.precision, program.needs_grad(each)
-        self.head = Evaluator([each.active, *each.counters.values()])
+        self._head, self._formulas = [each.active, *each.counters.values()], dict[Leaves, Formula]()
         self.numbers = {symbol: symbol.detail.key for symbol in each.head if isinstance(symbol.detail, Array)}
-        self.facts = {POSITION, *EXTENTS.values()}.intersection(each.head)
+        self.needs_facts = not {POSITION, *EXTENTS.values()}.isdisjoint(each.head)
         self._recipes = Recipes(each, program.precision, program.never_negative, None)
         self._each, self._loops = each, dict[Recipe | None, EagerLoop]()
         if device:
             fused = device.fused_step(program) if each is program.update[-1][-1] else None
             self.batched = BatchedLoop(device, each, program.precision, program.never_negative, fused)
 
+    def head(self, known: dict[Symbol, Scalar], differing: Leaves, keep_history: bool) -> Sequence[Scalar]:
+        """Whether the loop is active, and then the counters."""
+        if keep_history:
+            return Evaluator(self._head)(self._library, "float64", known)
+        if differing not in self._formulas:
+            self._formulas[differing] = Formula(self._head, differing)
+        return self._formulas[differing](known)
+
     def whole_loop(self, known: dict[Symbol, Scalar], keep_history: bool) -> EagerLoop:
         """It adds the scalars that the loop reads to `known`. Autograd needs the pass as it was written."""
-        recipe = None if keep_history else self._recipes.suited_to(known)
         if keep_history:
+            recipe = None
             Evaluator(self._each.scalars)(self._library, "float64", known)
+        else:
+            recipe, values = self._recipes.suited_to(known)
+            known.update(zip(recipe.scalars, values, strict=True))
         if recipe not in self._loops:
             self._loops[recipe] = EagerLoop(self._library, recipe.each if recipe else self._each, self._precision)
         return self._loops[recipe]
@@ -188,23 +200,22 @@ class ArrayBatch:
         return self._teams[needs_grad]
 
     def _run_team(self, each: Pass, team: Team, shared: dict[Symbol, Scalar], keep_history: bool) -> None:
-        runner, columns = self._runners[each], {key: team.own(column) for key, column in self._columns.items()}
-        known = shared | {fact: team.facts[fact] for fact in runner.facts}
+        runner, columns = self._runners[each], team.own(self._columns)
+        known = shared | team.facts if runner.needs_facts else shared.copy()
         for symbol, key in runner.numbers.items():
             has_history = keep_history and columns[key][0].requires_grad
             known[symbol] = columns[key][0].clone() if has_history else merged(list(map(_item, columns[key])))
         if keep_history:
             known |= self._settings_with_history(self._live_groups[team.entries[0].group])
-            active, *values = runner.head(self._host.arrays.library, "float64", known)
-        else:
-            active, *values = evaluate(runner.head, known)
+        differing = differing_in(known)
+        active, *values = runner.head(known, differing, keep_history)
         if isinstance(active, np.ndarray) and active.any() != active.all():
             for is_member in (active, ~active):
                 self._run_team(each, team.subset(is_member), shared, keep_history)
             return
         if active[0] if isinstance(active, np.ndarray) else active:
             if team.cohort:
-                for array, totals in runner.batched.run(team.cohort, columns, known).items():
+                for array, totals in runner.batched.run(team.cohort, columns, known, differing).items():
                     self._add_totals(array, columns, totals.tolist())
             else:
                 counters = {array.key for array in self.program.kept if array.varies is TENSOR}

@@ -7,9 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from steprule.backends.arrays.batched import Cohort
-from steprule.backends.arrays.pieces import Layout
-from steprule.backends.arrays.recipes import Scalars
+from steprule.backends.arrays.pieces import Cohort, Layout
+from steprule.backends.arrays.scalars import Known
 from steprule.engine.planning.entry import Entry
 from steprule.graph.leaves import EXTENTS, POSITION
 from steprule.graph.reductions import extents_of
@@ -29,9 +28,11 @@ class Team:
         self._batch, self.places, self._are_flat = batch, places, are_flat
         self.entries = [batch[at] for at in places]
 
-    def own(self, column: list[Item]) -> list[Item]:
-        """Of a list with an item for each of the batch's entries."""
-        return column if len(column) == len(self.places) else [column[at] for at in self.places]
+    def own(self, columns: dict[str, list[Item]]) -> dict[str, list[Item]]:
+        """Of lists with an item for each of the batch's entries."""
+        if len(self.places) == len(self._batch):
+            return columns
+        return {key: [column[at] for at in self.places] for key, column in columns.items()}
 
     @cached_property
     def cohort(self) -> Cohort | None:
@@ -39,7 +40,7 @@ class Team:
         return None if self._are_flat is None else Cohort(layouts, self._are_flat)
 
     @cached_property
-    def facts(self) -> Scalars:
+    def facts(self) -> Known:
         extents = [extents_of(entry.whole_shape) for entry in self.entries]
         facts = {extent: merged([float(each[extent]) for each in extents]) for extent in EXTENTS.values()}
         return {POSITION: merged([entry.noise_key for entry in self.entries], "int32"), **facts}

@@ -93,6 +93,9 @@ class TorchDevice(Device):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)
 
+    def set_numbers(self, targets: list[Tensor], values: np.ndarray) -> None:
+        torch._foreach_copy_(targets, torch.from_numpy(values).unbind())
+
     def clear(self, x: Tensor, indices: Tensor) -> None:
         x.view(-1).index_fill_(0, indices, 0)
 

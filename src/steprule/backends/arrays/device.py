@@ -61,6 +61,10 @@ class Device:
         for target, source in zip(targets, sources, strict=True):
             target[...] = source
 
+    def set_numbers(self, targets: list[Tensor], values: np.ndarray) -> None:
+        """The targets are on the host, and have no axes."""
+        self.copy(targets, list(values), are_flat=True)
+
     def clear(self, x: Tensor, indices: Tensor) -> None:
         x.reshape(-1)[indices] = 0
 

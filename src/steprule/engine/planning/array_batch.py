@@ -233,10 +233,12 @@ class ArrayBatch:
     def _set_numbers(self, numbers: list[Tensor], value: Scalar) -> None:
         if isinstance(value, float):
             self._host.state.set_counters(numbers, value)
+        elif isinstance(value, np.ndarray):
+            assert self._device
+            self._device.set_numbers(numbers, value)
         else:
-            # It has a value for each, or carries autograd's history.
-            for number, own in zip(numbers, value.tolist() if isinstance(value, np.ndarray) else [value], strict=True):
-                self._host.arrays.assign(number, own)
+            # It carries autograd's history.
+            self._host.arrays.assign(numbers[0], value)
 
     def _settings_with_history(self, group: Group) -> dict[Symbol, Tensor]:
         lengths, found = self.program.variant.rule.numbers, {}

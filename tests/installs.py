@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TORCH = "torch==2.13.0"
+TORCH = "torch==2.16.*"
 OPTAX_STEP = """
 import jax.numpy as jnp, steprule.optax
 w, nadam = jnp.ones(3), steprule.optax.nadam(0.1)

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-HOME, PYTHON = ROOT / "build" / "arm", "3.11"
+HOME, PYTHON = ROOT / "build" / "arm", "3.14"
 # The weights' dtype, the state's, and the share of the distance travelled by which a run may stray.
 FORMATS = [
     ("float64", None, 1e-11),

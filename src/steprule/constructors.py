@@ -23,7 +23,6 @@ else:
 # Each front end says what it takes as parameters, and as a learning rate besides a float.
 Params = TypeVar("Params")
 Rate = TypeVar("Rate")
-Init = TypeVar("Init", bound=Callable[..., None])
 Base = TypeVar("Base")
 
 
@@ -61,7 +60,7 @@ class RMSpropOptions(Options, total=False):
     velocity: Literal["plain", "lr", "negative_lr"]
 
 
-def _configures(init: Init) -> Init:
+def _configures[Init: Callable[..., None]](init: Init) -> Init:
     """Passes on only the arguments that the caller gave, so that the convention can fill in the rest."""
     signature = inspect.signature(init)
 

@@ -143,7 +143,7 @@ class Program:
     def dtype_of(self, name: str) -> str:
         """How a slot is held, whether or not it is switched on."""
         slot = self.variant.rule.state[name]
-        if not slot.may_be_compact:
+        if not slot.may_be_compact or name in self.variant.slow:
             return self.precision
         is_delicate = not self.variant.delicate.isdisjoint((name, slot.relative_to))
         return "bfloat16" if is_delicate and self.state_dtype == "int8" else self.state_dtype

@@ -2,6 +2,7 @@
 
 import itertools
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import reducing
@@ -14,6 +15,7 @@ from steprule.backends.triton import calculation, kernels, launcher, shares
 from steprule.torch import gpu, self_check
 from steprule.torch.arrays import TorchStateKeeping
 from steprule.torch.host import device_route
+from steprule.torch.library import TORCH
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton has no build for this platform")
 FORMATS = [
@@ -181,6 +183,29 @@ def test_a_switch_turns_triton_off(monkeypatch):
     monkeypatch.setenv("STEPRULE_TRITON", "0")
     path, reason = device_route.__wrapped__(torch.device("cuda", 0))
     assert path == "array" and "STEPRULE_TRITON=0" in reason
+
+
+@pytest.mark.parametrize(
+    ("capability", "architecture", "path", "has_bfloat16"),
+    [
+        ((6, 1), None, "array", False),
+        ((7, 0), None, "gpu", False),
+        ((7, 5), None, "gpu", False),
+        ((8, 0), None, "gpu", True),
+        ((9, 0), "gfx906:sramecc+", "gpu", False),
+        ((9, 0), "gfx90a", "gpu", True),
+        ((10, 3), "gfx1030", "gpu", False),
+        ((11, 0), "gfx1100", "gpu", True),
+    ],
+    ids=str,
+)
+def test_each_kind_of_card(monkeypatch, capability, architecture, path, has_bfloat16):
+    monkeypatch.delenv("STEPRULE_TRITON", raising=False)
+    monkeypatch.setattr(torch.version, "hip", architecture and "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(gcnArchName=architecture))
+    assert device_route.__wrapped__(torch.device("cuda", 0))[0] == path
+    assert TORCH.has_bfloat16(SimpleNamespace(is_cuda=True, device=None)) == has_bfloat16
 
 
 def test_keras_keeps_its_count_when_a_plan_moves_the_counters(monkeypatch):

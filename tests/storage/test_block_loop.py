@@ -31,11 +31,11 @@ def test_each_block_gets_its_own_scales(use_backend, name, settings, size):
     states = []
     for backend in ("cpu", "array"):
         weight = torch.zeros(size, dtype=torch.bfloat16, device=use_backend(backend))
-        weight.grad = (randn(size) * scales).bfloat16()
+        weight.grad = (randn(size) * scales).to(weight)
         optimizer = getattr(optim, name)([weight], state_dtype="int8", **settings)
         optimizer.step()
         states.append({key: value for key, value in optimizer.state[weight].items() if value.is_floating_point()})
-    torch.testing.assert_close(*states, rtol=1e-5, atol=0)
+    torch.testing.assert_close(*states, rtol=1e-5, atol=0, check_device=False)
 
 
 def test_slots_that_are_constant_or_unchanged_and_a_comparison_that_is_used_twice(backend):

@@ -140,3 +140,16 @@ def test_a_slow_moment_that_was_stored_in_8_bits_is_converted():
     target = optim.Lion([weight])
     target.load_state_dict(saved)
     assert_identical(target.state[weight]["exp_avg"], decoded["exp_avg"].bfloat16())
+
+
+@pytest.mark.parametrize("state_dtype", ["int8", "bfloat16"])
+def test_a_very_slow_moment_is_float32_and_converts_both_ways(backend, state_dtype):
+    compact, plain = (optim.Lion([randn(*SHAPE).to(backend)], betas=(0.9, 0.9999)) for _ in range(2))
+    compact.param_groups[0]["state_dtype"] = state_dtype
+    (weight,), (other,) = run(compact, 3), run(plain, 3)
+    torch.testing.assert_close(compact.state[weight]["exp_avg"], plain.state[other]["exp_avg"])
+    for beta, is_float32 in [(0.99, False), (0.9999, True)]:
+        compact.param_groups[0]["betas"] = plain.param_groups[0]["betas"] = (0.9, beta)
+        run(compact, 1), run(plain, 1)
+        assert any(x.ndim == 2 and x.nbytes == weight.nbytes for x in compact.state[weight].values()) == is_float32
+    assert drift(compact.state[weight]["exp_avg"], plain.state[other]["exp_avg"].cpu().numpy(), 0) < 0.1

@@ -6,7 +6,6 @@ A "local" array is one that kernels can use: this process's shard, with complex 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from steprule.backends.arrays.batched import ForEach
 from steprule.backends.arrays.library import ArrayLibrary, Tensor
 from steprule.backends.chunks import Table
 from steprule.backends.launcher import Calculator, Launcher, Scalar
@@ -103,9 +102,6 @@ class Devices(Protocol):
 
     def cpu_threads(self) -> int: ...
 
-    def for_each(self, arrays: list[Tensor]) -> ForEach | None:
-        """How to apply an operation to a list of arrays like these, if the framework can."""
-
     def is_on_device(self, value: object) -> bool:
         """Whether reading this number would wait for a device."""
 
@@ -119,8 +115,8 @@ class Gpu(Protocol):
     def fault(self, program: Program, like: Tensor, clips: bool) -> str | None:
         """Why the program's kernels cannot be used there."""
 
-    def launcher(self, program: Program, table: Table, scratch: object, like: Tensor) -> Launcher:
-        """`scratch` owns memory that the table points to."""
+    def launcher(self, program: Program, table: Table, written: Callable[[], object], like: Tensor) -> Launcher:
+        """`like` is one of the parameters. `written` gives the arrays that the table points to just now."""
 
     def calculator(self, like: Tensor) -> Calculator: ...
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 import keras
 from keras.src.optimizers.base_optimizer import BaseOptimizer
@@ -21,8 +21,7 @@ elif keras.config.backend() == "tensorflow":
 else:
     from steprule.keras.on_jax import BackendOptimizer
 
-Rate: TypeAlias = float | keras.Variable | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
-Class = TypeVar("Class", bound=type[BackendOptimizer])
+type Rate = float | keras.Variable | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
 _CLASSES: dict[Rule, type[BackendOptimizer]] = {}
 
 
@@ -76,7 +75,7 @@ def _passes_given(init: Init) -> Init:
     return cast(Init, configure)
 
 
-def _register(cls: Class) -> Class:
+def _register[Class: type[BackendOptimizer]](cls: Class) -> Class:
     _CLASSES[cls.rule] = cls
     # A user's rule that takes a built-in one's name must not replace it in saved models.
     package = "steprule" if cls.rule in RULES.values() else "steprule.from_rule"

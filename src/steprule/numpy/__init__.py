@@ -1,7 +1,7 @@
 """The optimizers for NumPy arrays, under steprule.torch's names and arguments: `opt.step(grads)` updates in place."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, SupportsFloat, TypeAlias
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -35,8 +35,8 @@ __all__ = [
     "muon_groups",
 ]
 
-Params: TypeAlias = Iterable[np.ndarray] | Mapping[str, np.ndarray] | Iterable[dict[str, Any]]
-Rate: TypeAlias = SupportsFloat | Callable[[int], SupportsFloat]
+type Params = Iterable[np.ndarray] | Mapping[str, np.ndarray] | Iterable[dict[str, Any]]
+type Rate = SupportsFloat | Callable[[int], SupportsFloat]
 
 
 class SGD(constructors.SGD[Params, Rate], Optimizer):

@@ -139,9 +139,6 @@ class NumpyDevices:
     def cpu_threads(self) -> int:
         return self._threads
 
-    def for_each(self, arrays: list[np.ndarray]) -> None:
-        return None
-
     def is_on_device(self, value: object) -> bool:
         return False
 

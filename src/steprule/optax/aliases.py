@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from steprule.optax.transformation import PartitionedTransformation, RuleTransfo
 from steprule.rules import RULES, Rule
 
 Number = jax.typing.ArrayLike | None
-Rate: TypeAlias = jax.typing.ArrayLike | optax.Schedule | None
+type Rate = jax.typing.ArrayLike | optax.Schedule | None
 DType = jax.typing.DTypeLike | None
 
 

@@ -1,7 +1,7 @@
 """The averaged weights of a rule that keeps some, wherever in a transformation it stands."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from steprule.optax.halves import exact_weight
 from steprule.optax.transformation import Initialized, RuleState, RuleTransformation, recording_inits
 from steprule.rules import Average
 
-Transformation: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+type Transformation = optax.GradientTransformation | optax.MultiSteps
 # mypy cannot read JAX's type for a tree's structure.
 _flattened: Callable[..., tuple[list[Any], Any]] = jax.tree.flatten
 _DIRECTLY = "Pass the optimizer itself, with its RuleState and the parameters as it sees them"

@@ -3,11 +3,9 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 # These names are private. Without them, every step takes torch's own wrapper.
 _module = sys.modules[torch.optim.Optimizer.__module__]
@@ -21,7 +19,7 @@ _disable = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
 _COMPILER = "torch._dynamo"
 
 
-def outside_compiler(method: Method) -> Method:
+def outside_compiler[Method: Callable[..., Any]](method: Method) -> Method:
     """Keeps torch.compile from tracing `method`, without importing the compiler."""
     disabled = _disable(method)
 
@@ -32,7 +30,7 @@ def outside_compiler(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-def sparing_compiler_import(bound: Method) -> Method:
+def sparing_compiler_import[Method: Callable[..., Any]](bound: Method) -> Method:
     """One of torch.optim.Optimizer's methods, without the wrapper that would import the compiler."""
     function: Any = getattr(bound, "__func__", None)
     is_torchs_own = function is vars(torch.optim.Optimizer).get(bound.__name__) and hasattr(function, "__wrapped__")
@@ -41,7 +39,7 @@ def sparing_compiler_import(bound: Method) -> Method:
     return bound
 
 
-def with_hooks(step: Method) -> Method:
+def with_hooks[Method: Callable[..., Any]](step: Method) -> Method:
     hooked_step = torch.optim.Optimizer.profile_hook_step(step)
 
     @outside_compiler

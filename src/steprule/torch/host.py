@@ -4,12 +4,10 @@ import os
 from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from steprule.backends.arrays.batched import ForEach
 from steprule.engine.host import Host, Path
 from steprule.engine.planning.probe import Probe
 from steprule.engine.planning.python_probe import PythonProbe
@@ -30,13 +28,13 @@ def device_route(device: torch.device) -> tuple[Path, str]:
     if device.type == "cpu":
         return "cpu", "dense CPU tensors"
     if device.type != "cuda":
-        return "array", f"batched torch._foreach operations, as there is no kernel for {device.type}"
+        return "array", f"there is no kernel for {device.type}"
     if os.environ.get("STEPRULE_TRITON") == "0":
-        return "array", "batched torch._foreach operations, as STEPRULE_TRITON=0 turns Triton off"
+        return "array", "STEPRULE_TRITON=0 turns Triton off"
     if find_spec("triton") is None:
-        return "array", "batched torch._foreach operations, as Triton is not installed"
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "array", "batched torch._foreach operations, as the kernels need an NVIDIA GPU of sm_80 or later"
+        return "array", "Triton is not installed"
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (7, 0):
+        return "array", "Triton needs an NVIDIA GPU of sm_70 or later"
     return "gpu", "dense CUDA tensors"
 
 
@@ -58,22 +56,8 @@ class TorchDevices:
     def probe(self) -> Probe:
         return native_probe() or PythonProbe(self._arrays)
 
-    def for_each(self, arrays: list[Tensor]) -> ForEach:
-        return _foreach if set(map(type, arrays)) <= set(PLAIN_TYPES) else _one_by_one
-
     def is_on_device(self, value: object) -> bool:
         return isinstance(value, Tensor) and not value.is_cpu
 
     def announce_write(self, params: list[Tensor]) -> None:
         torch.autograd.graph.increment_version(params)
-
-
-def _foreach(name: str, *args: Any, **kwargs: Any) -> list[Tensor]:
-    return getattr(torch, f"_foreach_{name}")(*args, **kwargs)
-
-
-def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[Tensor]:
-    """A subclass may know nothing of the foreach operations."""
-    name = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}.get(name, name)
-    columns = (arg if isinstance(arg, list) else [arg] * len(args[0]) for arg in args)
-    return [getattr(tensor, name)(*rest, **kwargs) for tensor, *rest in zip(*columns, strict=True)]

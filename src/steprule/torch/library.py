@@ -42,6 +42,10 @@ class TorchLibrary(ArrayLibrary):
         return result
 
     def has_bfloat16(self, like: torch.Tensor) -> bool:
+        if like.is_cuda and torch.version.hip:
+            # Capabilities cannot tell: gfx906 and gfx90a are both (9, 0).
+            architecture = torch.cuda.get_device_properties(like.device).gcnArchName
+            return not architecture.startswith(("gfx8", "gfx900", "gfx906", "gfx10"))
         if like.is_cuda:
             return torch.cuda.get_device_capability(like.device) >= (8, 0)
         return like.is_cpu and _cpu_has_bfloat16()

@@ -1,7 +1,7 @@
 """Puts torch's global modes aside while the optimizer works on weights and state."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from steprule.engine.inputs import Group
-from steprule.torch.dispatch import Method, outside_compiler
+from steprule.torch.dispatch import outside_compiler
 from steprule.torch.gathered import drop_gathered_copies
 
 
@@ -29,7 +29,7 @@ def without_autograd(params: Iterable[torch.Tensor]) -> Iterator[None]:
         yield
 
 
-def between_steps(method: Method) -> Method:
+def between_steps[Method: Callable[..., Any]](method: Method) -> Method:
     """For an optimizer's method that reads or makes state."""
 
     @outside_compiler

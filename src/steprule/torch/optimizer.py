@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import Optimizer as Optimizer
 from torch.optim.optimizer import ParamsT as ParamsT
 
-from steprule.backends.triton.launcher import is_capturing
+from steprule.backends.triton.graphs import is_capturing
 from steprule.engine import checkpoint, report
 from steprule.engine.averaging import Averaging
 from steprule.engine.decisions import LossScaling

@@ -3,12 +3,12 @@
 Temporaries are bounded whatever a tensor's size, and the number of operations does not grow with that of small tensors.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
 from steprule.backends.arrays.buffer import shared_buffer
-from steprule.backends.arrays.device import Device, Tensor
+from steprule.backends.arrays.device import Device
 from steprule.backends.arrays.fused import COUNT, FusedStep
 from steprule.backends.arrays.pieces import Cohort
 from steprule.backends.arrays.recipes import Recipes
@@ -16,9 +16,6 @@ from steprule.backends.arrays.scalars import Known, Leaves, depends
 from steprule.backends.arrays.sweep import Columns, Sweep
 from steprule.graph.leaves import Array
 from steprule.graph.passes import Pass
-
-# Applies torch's operation of that name to lists of tensors: `for_each("add_", targets, others, alpha=2)`.
-ForEach = Callable[..., list[Tensor]]
 
 
 class BatchedLoop:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from steprule.program import Program
 
 # An array of whichever library is in use. They share operators and little else, so no one type describes them.
-Tensor: TypeAlias = Any
+type Tensor = Any
 # Takes an operation's arguments, and `out`.
 Writer = Callable[..., object]
 

@@ -1,5 +1,7 @@
 """Sends small tables and numbers to a device, without waiting for it, and only when they have changed."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import torch
 
@@ -45,12 +47,14 @@ class SettingsMirror:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._mirror: Mirror | None = None
+        # With `step_in_backward`, each parameter has settings of its own.
+        self._mirrors: WeakKeyDictionary[SettingsTable, Mirror] = WeakKeyDictionary()
 
     def send(self, settings: SettingsTable, recording: Recording) -> torch.Tensor:
-        if self._mirror is None or self._mirror.table is not settings.table:
-            self._mirror = Mirror(settings.table, self._device)
-        buffer = self._mirror.send(recording)
+        mirror = self._mirrors.get(settings)
+        if mirror is None or mirror.table is not settings.table:
+            mirror = self._mirrors[settings] = Mirror(settings.table, self._device)
+        buffer = mirror.send(recording)
         for cell, value in settings.on_device.items():
             buffer[cell].copy_(value.reshape(()), non_blocking=True)
             if recording is not None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from steprule.backends.arrays.scalars import Known
 from steprule.engine.planning.entry import Entry
 from steprule.graph.leaves import EXTENTS, POSITION
 from steprule.graph.reductions import extents_of
-
-Item = TypeVar("Item")
 
 
 def merged(values: list[float], dtype: str = "float64") -> float | np.ndarray:
@@ -28,7 +25,7 @@ class Team:
         self._batch, self.places, self._are_flat = batch, places, are_flat
         self.entries = [batch[at] for at in places]
 
-    def own(self, columns: dict[str, list[Item]]) -> dict[str, list[Item]]:
+    def own[Item](self, columns: dict[str, list[Item]]) -> dict[str, list[Item]]:
         """Of lists with an item for each of the batch's entries."""
         if len(self.places) == len(self._batch):
             return columns

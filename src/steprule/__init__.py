@@ -10,7 +10,7 @@ from steprule.graph.reductions import mean, norm, total
 from steprule.graph.symbols import TraceError
 from steprule.rules import RULES, Rule, Slot
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "RULES",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 import keras
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from steprule.constructors import Convention, Init
+from steprule.constructors import Convention
 from steprule.keras.adafactor import StockAdafactor
 from steprule.keras.averaging import Averaged
 from steprule.keras.muon import MuonWithAdamW
@@ -50,7 +50,7 @@ _SHARED = [
 ]
 
 
-def _passes_given(init: Init) -> Init:
+def _passes_given[Init: Callable[..., None]](init: Init) -> Init:
     """The defaults in a signature are for reading: the convention fills in what the caller left out.
 
     `*shared` stands for the arguments that follow `weight_decay` in Keras's base class, from `clipnorm` to `name`.

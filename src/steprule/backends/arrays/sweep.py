@@ -156,7 +156,7 @@ class _Run:
             else:
                 column = self._columns[array.key]
                 own, take, boxes = self._arrangement.slots(self.number, place, array, column)
-                parts = map(_inside, take(column), boxes) if boxes else take(column)
+                parts = list(map(_inside, take(column), boxes) if boxes else take(column))
             views += own
             found += map(self._device.library.bitcast, parts, repeat("int16")) if as_bits else parts
         return views, found

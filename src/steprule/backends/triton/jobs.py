@@ -77,7 +77,7 @@ def loops_of(sweep: Sweep) -> list[Loop]:
 
 
 def jobs_of(sweep: Sweep, layout: TableLayout, table: Table) -> np.ndarray:
-    jobs, progress = [np.zeros((0, len(JOB_COLUMNS)), np.int32)], [np.zeros(0)]
+    jobs, progress = list[np.ndarray](), list[np.ndarray]()
     for number, loop in enumerate(loops_of(sweep)):
         pieces, parts = loop.pieces_and_parts(layout, table)
         rows, within = numbered(pieces * parts)

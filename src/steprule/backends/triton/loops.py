@@ -52,7 +52,8 @@ class _LoopText:
     def _preamble(self, facts: Iterable[str]) -> Iterator[str]:
         """Loads all that the loop needs of its tensor at once, because a program waits for each round of loads."""
         each = self._each
-        needed = [*each.loads, *each.stores, *facts, *map(length_of, self._axes), *map(stride_of, self._axes)]
+        needed: list[Array | str] = [*each.loads, *each.stores, *facts]
+        needed += [*map(length_of, self._axes), *map(stride_of, self._axes)]
         for column in sorted(set(map(self._program.table.column, needed))):
             yield f"cell{column} = tl.load(row + {column})"
         for at, symbol in enumerate(each.scalars):

@@ -39,7 +39,7 @@ def network(size: Size) -> nn.Module:
         *(nn.Conv2d(size.first, size.second, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(7 * 7 * size.second, size.dense), nn.ReLU(), nn.Dropout(0.5)),
         nn.Linear(size.dense, 10),
-    ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    ).to(memory_format=torch.channels_last)
 
 
 def train(

@@ -201,7 +201,7 @@ class ArrayBatch:
 
     def _run_team(self, each: Pass, team: Team, shared: dict[Symbol, Scalar], keep_history: bool) -> None:
         runner, columns = self._runners[each], team.own(self._columns)
-        known = shared | team.facts if runner.needs_facts else shared.copy()
+        known = {**shared, **team.facts} if runner.needs_facts else shared.copy()
         for symbol, key in runner.numbers.items():
             has_history = keep_history and columns[key][0].requires_grad
             known[symbol] = columns[key][0].clone() if has_history else merged(list(map(_item, columns[key])))

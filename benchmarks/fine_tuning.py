@@ -13,11 +13,22 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steprule.torch as optim
 
 WINDOW, BATCH, VALIDATION_WINDOWS = 64, 2, 48
+PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
+
+
+class WideProducts(TorchDispatchMode):
+    """Multiplies bfloat16 matrices in float32 and rounds once, as hardware does. torch's emulation takes hours."""
+
+    def __torch_dispatch__(self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None):
+        if function.overloadpacket in PRODUCTS and args[0].dtype == torch.bfloat16:
+            return function(*(each.float() for each in args), **(kwargs or {})).bfloat16()
+        return function(*args, **(kwargs or {}))
 
 
 class Format(NamedTuple):
@@ -52,16 +63,18 @@ def loss(model: nn.Module, batch: Tensor, autocast: bool) -> Tensor:
 
 @torch.no_grad()
 def validation_loss(model: nn.Module, windows: Tensor, autocast: bool = False) -> float:
-    return torch.stack([loss(model, batch, autocast) for batch in windows.split(8)]).mean().item()
+    with WideProducts():
+        return torch.stack([loss(model, batch, autocast) for batch in windows.split(8)]).mean().item()
 
 
 def losses(chosen: Format, args: argparse.Namespace, training: Tensor, validation: Tensor) -> Iterator[str]:
     """The validation loss of the model as it runs and, in brackets, of its weights in float32."""
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=chosen.weights)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=chosen.weights, attn_implementation="eager")
     optimizer = chosen.optimizer(model.parameters(), lr=args.lr)
     for step, batch in enumerate(training.split(BATCH)[: max(args.steps)], 1):
         optimizer.zero_grad()
-        loss(model, batch, chosen.autocast).backward()
+        with WideProducts():
+            loss(model, batch, chosen.autocast).backward()
         optimizer.step()
         if step in args.steps:
             found = f"{validation_loss(model, validation, chosen.autocast):.3f}"

@@ -122,7 +122,7 @@ def test_every_format_agrees_with_the_kernels(use_backend, cut_as, name, cut, dt
 @pytest.mark.parametrize("name", NAMES)
 def test_every_rule_with_clipping_accumulation_and_an_average(use_backend, cut_as, name, cut):
     settings = {"max_grad_norm": 5.0, "accumulate": 2, **stateful(name)}
-    settings |= {} if name == "ScheduleFreeAdamW" else {"ema_decay": 0.5}
+    settings |= {} if name in ("ScheduleFreeAdamW", "ASGD") else {"ema_decay": 0.5}
     results = []
     for choose in (lambda: use_backend("cpu"), lambda: cut_as(cut)):
         choose()
@@ -284,7 +284,13 @@ def test_another_recurrence_is_not_given_to_a_fused_operation(cut_as, name, sett
 
 @pytest.mark.parametrize("name", ["AdamW", "NAdam"])
 @pytest.mark.parametrize(
-    "odd", [lambda x: x.T.contiguous().T, lambda x: x[:1].expand_as(x), torch.Tensor._neg_view, torch.Tensor.to_sparse]
+    "odd",
+    [
+        lambda x: x.T.contiguous().T,
+        lambda x: x[:1].expand_as(x),
+        lambda x: torch.complex(x, x).conj().imag,
+        torch.Tensor.to_sparse,
+    ],
 )
 def test_a_gradient_may_change_its_layout(use_backend, name, odd):
     results = []

@@ -145,6 +145,13 @@ def test_stacks_are_bounded_and_share_their_memory(monkeypatch):
     assert {(storage.data_ptr(), storage.nbytes()) for storage in storages} == {(storages[0].data_ptr(), 4 * 320 * 8)}
 
 
+def test_one_huge_matrix_does_not_keep_the_others_apart(monkeypatch):
+    monkeypatch.setattr(stacks, "_ELEMENTS_ON_A_CPU", 10 * 320)
+    optimizer = optim.Muon([*(randn(8, 40) for _ in range(20)), randn(8, 4000)])
+    run(optimizer, 1)
+    assert [len(batch.entries) for batch in optimizer._engine.plan.batches] == [10, 10, 1]
+
+
 def test_with_clipping_and_accumulation(backend):
     weight = randn(8, 40, dtype=torch.float64).to(backend)
     optimizer, reference = (
@@ -214,6 +221,16 @@ def low_rank_gradients():
 def test_no_singular_value_runs_away(bfloat16_hardware, coefficients, exact, steps):
     updates = first_updates(low_rank_gradients(), ns_steps=steps, ns_coefficients=coefficients)
     assert max(torch.linalg.matrix_norm(update, 2) for update in updates) < 1.03 * exact
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("steps", [3, 5, 8, 99])
+def test_none_runs_away_in_a_gpus_products(steps):
+    large = [
+        randn(512, rank, seed=1) @ randn(rank, 4096) + noise * randn(512, 4096) for rank in (1, 4) for noise in (0, 0.1)
+    ]
+    updates = first_updates([grad.cuda() for grad in (*low_rank_gradients(), *large)], ns_steps=steps)
+    assert max(torch.linalg.matrix_norm(update.cpu(), 2) for update in updates) < 1.03 * 1.2024
 
 
 @pytest.mark.parametrize("coefficients", [CUBIC, (1.2, 0.0, -0.2), (0.0, 3.0, -2.0), (1.0, 0.0, 0.0)], ids=str)

@@ -387,6 +387,7 @@ def test_a_capture_that_could_not_replay_is_refused(use_backend, monkeypatch):
     run(warm, 1)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
     run(warm, 1)
     for optimizer, message in ((cold, "taken a fused step"), (plain, "capturable=True")):
         with pytest.raises(RuntimeError, match=message):

@@ -109,5 +109,30 @@ def test_offloaded_shards_step_on_the_cpu_as_plain_tensors_do(mesh, name, option
             assert_identical(local(model.weight), plain[0].weight)
 
 
+@pytest.fixture
+def nccl_mesh(tmp_path):
+    dist.init_process_group("cuda:nccl,cpu:gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield dist.init_device_mesh("cuda", (1,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("Adafactor", {}), ("Muon", {"allows_bfloat16": False})])
+def test_a_sharded_model_trains_over_nccl_as_a_plain_one(nccl_mesh, name, options, offloads):
+    results = []
+    for is_sharded in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(40, 300, bias=False), nn.Tanh(), nn.Linear(300, 8, bias=False)).double().cuda()
+        if is_sharded:
+            fully_shard(model, mesh=nccl_mesh, **({"offload_policy": CPUOffloadPolicy()} if offloads else {}))
+        optimizer = getattr(optim, name)(model.parameters(), lr=0.01, max_grad_norm=0.1, **options)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(randn(16, 40, seed=step).double().cuda()).square().mean().backward()
+            optimizer.step()
+        results.append([local(param).detach().cpu() for param in model.parameters()])
+    torch.testing.assert_close(*results)
+
+
 def local(tensor):
     return getattr(tensor, "_local_tensor", tensor)

@@ -10,6 +10,9 @@ from steprule.graph.symbols import Symbol, node, ordered, unspread, with_args
 class MatrixLibrary(Protocol):
     """What such a function may use. Each argument is a stack of matrices."""
 
+    def waits_for_launches(self, x: Any) -> bool:
+        """Whether starting a product takes longer than computing it, unless the matrices are large."""
+
     def transposed(self, x: Any) -> Any: ...
 
     def joined(self, stacks: list[Any]) -> Any: ...

@@ -13,6 +13,8 @@ _LONG_AND_NARROW = 1.5
 _MOST_STEPS_FOR_PAIRS, _LARGEST_A_FOR_PAIRS = 5, 3.5
 # In a smaller R, bfloat16's errors do not average out.
 _SHORTEST_SIDE_FOR_BFLOAT16_PAIRS = 32
+# A pair takes less arithmetic, but more launches.
+_SHORTEST_SIDE_FOR_GPU_PAIRS = 512
 
 
 class NewtonSchulz(NamedTuple):
@@ -35,18 +37,19 @@ class NewtonSchulz(NamedTuple):
         return short, long > _LONG_AND_NARROW * short
 
     def __call__(self, library: MatrixLibrary, stacks: list[Any]) -> list[Any]:
-        pairs = (self.steps - 1) // 2 if self.steps and self._may_pair(stacks[0]) else 0
+        pairs = (self.steps - 1) // 2 if self.steps and self._may_pair(library, stacks[0]) else 0
         for _ in range(pairs):
             stacks = self._twice(library, stacks)
         for _ in range(self.steps - 2 * pairs):
             stacks = self._once(library, stacks)
         return stacks
 
-    def _may_pair(self, x: Any) -> bool:
+    def _may_pair(self, library: MatrixLibrary, x: Any) -> bool:
         short, is_narrow = self.family(x.shape)
         is_precise = short >= _SHORTEST_SIDE_FOR_BFLOAT16_PAIRS or "bfloat16" not in str(x.dtype)
         is_gentle = self.steps <= _MOST_STEPS_FOR_PAIRS and abs(self.coefficients[0]) <= _LARGEST_A_FOR_PAIRS
-        return is_narrow and is_precise and is_gentle
+        is_large = short >= _SHORTEST_SIDE_FOR_GPU_PAIRS or not library.waits_for_launches(x)
+        return is_narrow and is_large and is_precise and is_gentle
 
     def _once(self, library: MatrixLibrary, stacks: list[Any]) -> list[Any]:
         a, b, c = self.coefficients
@@ -80,6 +83,6 @@ def _operands(stacks: list[Any], small: Any) -> Iterator[tuple[Any, tuple[Any, A
     """Each stack, and the left and right factor for multiplying it by its own part of the `small` matrices."""
     first = 0
     for x in stacks:
-        part = small[first : first + x.shape[0]]
+        part = small[first : first + x.shape[0]] if len(stacks) > 1 else small
         yield x, (part, x) if _is_wide(x) else (x, part)
         first += x.shape[0]

@@ -27,6 +27,9 @@ class TorchLibrary(ArrayLibrary):
     def constant(self, number: float, dtype: str, like: torch.Tensor) -> torch.Tensor:
         return torch.full((), number, dtype=getattr(torch, dtype), device=like.device)
 
+    def waits_for_launches(self, x: torch.Tensor) -> bool:
+        return not x.is_cpu
+
     def add_product(
         self, keep: float, x: torch.Tensor, scale: float, left: torch.Tensor, right: torch.Tensor,
         room: torch.Tensor | None = None,

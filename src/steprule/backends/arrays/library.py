@@ -43,6 +43,9 @@ class ArrayLibrary:
             return self.xp.sum(x)
         return self.xp.sum(x, axis=axes, keepdims=True) if axes else x
 
+    def waits_for_launches(self, x: Tensor) -> bool:
+        return False
+
     def transposed(self, x: Tensor) -> Tensor:
         return self.xp.swapaxes(x, -1, -2)
 

@@ -10,7 +10,7 @@ from steprule.graph.leaves import Array
 from steprule.graph.passes import Axis, Pass
 from steprule.table import TableLayout, count_of, length_of, stride_of
 
-CHUNK_LENGTH = 8192
+CHUNK_LENGTH = 4096
 # A job's columns. Only a sum along an axis has more than one part.
 JOB_COLUMNS = TENSOR_ROW, LOOP, PIECE, PART = range(4)
 

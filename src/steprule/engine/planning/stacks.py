@@ -4,8 +4,8 @@ Each stack is a batch of its own. The stacks take turns with one buffer, so the 
 """
 
 import math
-from collections.abc import Hashable
-from itertools import groupby
+from collections.abc import Hashable, Iterable
+from itertools import batched, groupby
 
 from steprule.backends.arrays.library import Tensor
 from steprule.engine.host import Host
@@ -37,13 +37,26 @@ def in_stacks(host: Host, entries: list[Entry]) -> list[list[Entry]]:
         families.setdefault(family, []).append(entry)
     stacks = []
     for members in families.values():
-        first, largest = members[0], max(math.prod(entry.whole_shape) for entry in members)
+        first = members[0]
         on_cpu = first.route.path == "cpu" and not first.route.sharding
         limit = _ELEMENTS_ON_A_CPU if on_cpu else _ELEMENTS_ELSEWHERE
         sharers = host.processes.count_sharers(first.param) if host.processes else 1
         # An even number for each process, which two threads can share.
-        count = sharers * 2 * max(1, limit // max(2 * largest, 1))
-        stacks += [members[at : at + count] for at in range(0, len(members), count)]
+        stacks += _filled(batched(members, 2 * sharers), limit * sharers)
+    return stacks
+
+
+def _filled(units: Iterable[tuple[Entry, ...]], limit: int) -> list[list[Entry]]:
+    """Each stack takes whole units while their elements are within the limit, and at least one."""
+    stacks: list[list[Entry]] = []
+    room = 0
+    for unit in units:
+        size = sum(math.prod(entry.whole_shape) for entry in unit)
+        if not stacks or size > room:
+            stacks.append([])
+            room = limit
+        stacks[-1] += unit
+        room -= size
     return stacks
 
 

@@ -26,6 +26,9 @@ class Workspace:
         self._arrays, self._library = arrays, arrays.library
         self._buffers: list[_Buffer] = []
 
+    def waits_for_launches(self, x: Tensor) -> bool:
+        return self._library.waits_for_launches(x)
+
     def transposed(self, x: Tensor) -> Tensor:
         return self._library.transposed(x)
 

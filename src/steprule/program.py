@@ -191,6 +191,11 @@ class Program:
         plain = not (rounds_at_random or self.accumulates or self.average or copies_weight(self.variant))
         return plain and not self.variant.keeps_step and STEP in self.kept
 
+    @property
+    def has_seed(self) -> bool:
+        """Whether the weight itself is rounded at random, so that each run needs noise of its own."""
+        return self.stochastic_weight or (self.compact_remainder and not self.weight.visible.is_real)
+
     @cached_property
     def never_negative(self) -> set[Array]:
         """The arrays of plain state that hold squares or sizes."""

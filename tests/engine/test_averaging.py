@@ -10,6 +10,7 @@ from support import as_float64, assert_identical, parameters, python, randn, run
 
 import steprule.numpy
 import steprule.torch as optim
+import steprule.transfer
 from steprule import transfer
 
 FORMATS = [(torch.float32, None), (torch.bfloat16, None), (torch.float16, "int8"), (torch.complex64, None)]
@@ -249,3 +250,33 @@ def test_weights_that_are_edited_after_a_load_are_taken_as_they_are():
         parameters(optimizer)[0].detach()[0] = 0
         optimizer.train()
     assert_identical(run(loaded, 2, 4), run(unbroken, 2, 4))
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_numpy_rolls_back_to_a_checkpoint_whose_model_holds_the_average(mode):
+    weight, grads = np.zeros(5), np.random.default_rng(0).normal(size=(9, 5)) + 0.3
+    optimizer = steprule.numpy.ScheduleFreeAdamW([weight], lr=0.1)
+    for grad in grads[:8]:
+        optimizer.step([grad])
+    optimizer.eval()
+    average = weight.copy()
+    getattr(optimizer, mode)()
+    saved = copy.deepcopy(optimizer.state_dict())
+    optimizer.train(), optimizer.step([grads[8]])
+    expected = weight.copy()
+    optimizer.load_state_dict(saved), optimizer.train()
+    weight[:] = average
+    optimizer.train(), optimizer.step([grads[8]])
+    np.testing.assert_array_equal(weight, expected)
+
+
+def test_a_run_is_not_moved_while_its_model_is_in_the_other_mode():
+    source = optim.ScheduleFreeAdamW([randn(9)], lr=0.1)
+    (weight,) = run(source, 8)
+    with source.averaged_weights():
+        loaded = optim.ScheduleFreeAdamW([weight.clone()])
+    loaded.load_state_dict(source.state_dict())
+    with pytest.raises(ValueError, match="hold their average"):
+        steprule.transfer.from_torch(loaded)
+    loaded.train()
+    assert steprule.transfer.from_torch(loaded).parameters[0].step == 8

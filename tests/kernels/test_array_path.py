@@ -19,7 +19,7 @@ import steprule.torch as optim
 from steprule.backends.arrays import arrangement, eager
 from steprule.backends.arrays.library import NUMPY
 from steprule.backends.arrays.pieces import Layout
-from steprule.torch.library import TORCH
+from steprule.torch import library
 
 # The weights' dtype, and the settings that choose a format.
 FORMATS = [
@@ -69,7 +69,7 @@ def cut_as(use_backend, monkeypatch):
     def change(name=None):
         use_backend("array")
         for attribute, value in CUTS.get(name, {}).items():
-            monkeypatch.setattr(TORCH.device_of(torch.zeros(1)), attribute, value)
+            monkeypatch.setattr(library._device(torch.device("cpu")), attribute, value)
 
     return change
 
@@ -346,3 +346,37 @@ def test_the_buffer_may_be_made_in_inference_mode(cut_as):
     with torch.inference_mode():
         run(optimizer, 1)
     run(optimizer, 1)
+
+
+class TaggedParameter(torch.nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("name", ["NAdam", "RMSprop"])
+@pytest.mark.parametrize("steps_apart", [0, 1])
+def test_subclasses_that_share_memory_each_take_their_step(name, steps_apart):
+    results = []
+    for module in (optim, torch.optim):
+        first, second = (TaggedParameter(randn(4, 8, seed=seed)) for seed in range(2))
+        optimizer = getattr(module, name)([first, second], lr=0.1, foreach=False)
+        run(optimizer, steps_apart)
+        second.data = first.data
+        results.append(run(optimizer, 3, 1)[0].detach())
+    torch.testing.assert_close(*results)
+
+
+def test_another_default_device_changes_nothing(use_backend):
+    use_backend("array")
+    usual, other = (optim.AdamW([randn(4, 128)], state_dtype="bfloat16") for _ in range(2))
+    parameters(other)[0].grad = run(usual, 1)[0].grad
+    with torch.device("meta"):
+        other.step()
+    assert_identical(snapshot(other), snapshot(usual))
+
+
+def test_a_plain_group_in_a_differentiable_optimizer(use_backend):
+    use_backend("array")
+    optimizer = optim.NAdam(
+        [{"params": [randn(3, 2).requires_grad_().clone()], "differentiable": False}], differentiable=True
+    )
+    torch.testing.assert_close(run(optimizer, 2), run(torch.optim.NAdam([randn(3, 2)]), 2))

@@ -34,7 +34,8 @@ def test_every_way_to_plain_state_agrees(name):
 
     optimizer.expand_state()
     for index, state in optimizer.state_dict()["state"].items():
-        assert_identical(state, {**expected["state"][index], "weight_remainder": before[index]["weight_remainder"]})
+        of_weight = {key: before[index][key] for key in before[index].keys() & {"weight_remainder", "rounding_seed"}}
+        assert_identical(state, expected["state"][index] | of_weight)
     run(optimizer, 1)
     for index, state in optimizer.state_dict()["state"].items():
         assert {key: state[key].dtype for key in state} == {key: value.dtype for key, value in before[index].items()}

@@ -199,3 +199,15 @@ def test_a_seed_out_of_range_is_refused(seed):
     optimizer = optim.SGD([randn(3, dtype=torch.bfloat16)], **STOCHASTIC)
     with pytest.raises(ValueError, match="rounding_seed"):
         optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: {"step": 1, "rounding_seed": seed}}})
+
+
+def test_an_8_bit_remainder_has_noise_of_its_own_in_each_round():
+    model, weights = torch.nn.Linear(128, 8, bias=False).bfloat16(), {"weight": torch.full((8, 128), 1.5)}
+    for _ in range(60):
+        optimizer = optim.SGD(model.parameters(), lr=4e-6, state_dtype="int8")
+        optimizer.load_float32_state_dict(model, weights)
+        model.weight.grad = torch.ones_like(model.weight)
+        optimizer.step(), optimizer.step()
+        weights = optimizer.float32_state_dict(model)
+    moved = (1.5 - weights["weight"]) / (120 * 4e-6)
+    assert moved.min() > 0.1 and moved.max() < 2.5

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import assert_identical, drift, label, randn, run, snapshot
+from support import VARIANTS, assert_identical, drift, label, randn, run, snapshot
 
 import steprule.torch as optim
-from steprule import Rule, Slot, maximum, minimum, norm, sign, sqrt, where
+from steprule import RULES, Rule, Slot, maximum, minimum, norm, sign, sqrt, where
 
 SHAPE = (4, 128)
 DELICATE, SLOW = ({"m"}, set()), ({"m"}, {"m"})
@@ -153,3 +153,40 @@ def test_a_very_slow_moment_is_float32_and_converts_both_ways(backend, state_dty
         run(compact, 1), run(plain, 1)
         assert any(x.ndim == 2 and x.nbytes == weight.nbytes for x in compact.state[weight].values()) == is_float32
     assert drift(compact.state[weight]["exp_avg"], plain.state[other]["exp_avg"].cpu().numpy(), 0) < 0.1
+
+
+def centered(g, h, m, v):
+    m, v = 0.99 * m + 0.01 * g, 0.99 * v + 0.01 * g * g
+    return h.lr * g / (sqrt(maximum(v - m * m, 0)) + 1e-8), m, v
+
+
+@pytest.mark.parametrize("cancels", [None, "v"])
+def test_a_variance_without_a_floor_stays_in_float32(cancels):
+    state = {"m": Slot("m", cancels=cancels), "v": Slot("v", "square")}
+    rule = Rule("Centered", centered, state=state, defaults={"lr": 1e-3})
+    assert demands(rule) == ({"m", "v"}, {"m", "v"})
+    assert drift_in_8_bits(optim.from_rule(rule), torch.logspace(-2, 0, 128)) < 1e-5
+
+
+def test_a_difference_inside_a_slots_own_average_needs_no_more_bits():
+    def belief(g, h, m, s):
+        m = 0.9 * m + 0.1 * g
+        s = s + 0.001 * ((g - m) ** 2 - s)
+        return h.lr * m / (sqrt(s) + 1e-8), m, s
+
+    assert demands(Rule("Belief", belief, state={"m": Slot("m"), "s": Slot("s", "square")})) == PLAIN
+
+
+def test_a_moment_of_differences_is_not_8_bits():
+    def storm(g, h, m, last):
+        m = g + 0.9 * (m - last)
+        return h.lr * m, m, g
+
+    rule = Rule("Storm", storm, state={"m": Slot("m"), "last": Slot("last")}, defaults={"lr": 1e-3})
+    assert demands(rule) == ({"m", "last"}, set())
+    assert drift_in_8_bits(optim.from_rule(rule)) < 0.02
+
+
+@pytest.mark.parametrize(("name", "settings"), [each for each in VARIANTS if "betas" not in each[1]], ids=label)
+def test_no_built_in_rule_is_taken_for_slow(name, settings):
+    assert not demands(RULES[name.lower()], **settings)[1]

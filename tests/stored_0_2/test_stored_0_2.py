@@ -74,7 +74,11 @@ def test_a_distributed_checkpoint_needs_no_planner_where_no_key_is_new(name, fol
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("AdamW_compact", "block_order"), ("stochastic", "rounding_seed"), ("ScheduleFreeAdamW", "training_weight")],
+    [
+        ("AdamW_compact", "(block_order|rounding_seed)"),
+        ("stochastic", "rounding_seed"),
+        ("ScheduleFreeAdamW", "training_weight"),
+    ],
 )
 def test_torchs_own_planner_names_the_key_that_is_new(name, key, folder):
     with pytest.raises(dcp.CheckpointException, match=f"Missing key.*{key}"):

@@ -228,6 +228,17 @@ def test_muon_groups_keep_their_defaults_when_a_wrapper_fills_in_the_constructor
     assert_identical(run(filled, 2), run(optim.Muon(optim.muon_groups(weights()), **keywords), 2))
 
 
+@pytest.mark.parametrize("given", [{"rule": "sgd"}, {"rule": "sgd", "momentum": 0.5}, {"rule": "adafactor"}], ids=str)
+def test_muons_switches_do_not_reach_another_rules_group_that_way_either(given):
+    keywords = {"lr": 0.02, "nesterov": True, "eps": 1e-3, "momentum": 0.8}
+    results = []
+    for filled in ({}, keywords):
+        torch.manual_seed(0)
+        groups = [{**filled, **group} for group in optim.muon_groups(Model(tied=False), **given)]
+        results.append(run(optim.Muon(groups, **keywords), 2))
+    assert_identical(*results)
+
+
 def test_names_from_a_checkpoint_do_not_stop_a_group_from_being_added():
     named, plain = (optim.AdamW(params) for params in ([("first", randn(3))], [randn(3)]))
     with pytest.raises(ValueError, match="with/without names"):

@@ -83,7 +83,8 @@ def test_a_load_through_a_wrapper_reaches_the_optimizer():
 
 
 def flattened(optimizer):
-    """As DeepSpeed does: each group gets one flat copy of its parameters."""
+    """As DeepSpeed does: each group gets one flat copy of its parameters, which a model goes on holding."""
+    optimizer.replaced = parameters(optimizer)
     for group in optimizer.param_groups:
         group["params"] = [nn.utils.parameters_to_vector(group["params"]).detach().requires_grad_()]
     return optimizer
@@ -146,6 +147,23 @@ def test_parameters_that_the_user_replaces_or_removes_are_not_flat_pieces():
     for optimizer in (regrown, emptied, vectors):
         run(optimizer, 1)
         assert optimizer.grad_norm > 0
+
+
+def test_a_parameter_that_the_user_reshapes_is_not_a_flat_piece():
+    optimizer = optim.AdamW([weight := randn(3, 3)], max_grad_norm=1.0)
+    weight.data = weight.data.flatten()
+    run(optimizer, 1)
+    assert optimizer.grad_norm > 0
+
+
+@pytest.mark.parametrize(("name", "settings"), [("AdamW", {"ema_decay": 0.9}), ("ScheduleFreeAdamW", {})])
+def test_the_average_of_master_weights_is_not_shown_in_vain(name, settings):
+    model = nn.Linear(3, 2).bfloat16()
+    optimizer = getattr(optim, name)(model.parameters(), **settings)
+    optimizer.param_groups[0]["params"] = [param.detach().float().requires_grad_() for param in model.parameters()]
+    run(optimizer, 2)
+    with pytest.raises(RuntimeError, match="copies, which the model does not use"), optimizer.averaged_weights():
+        pass
 
 
 def fit(model, optimizer, steps):

@@ -41,6 +41,9 @@ class Arrays(Protocol):
 
     def address(self, local: Tensor) -> int: ...
 
+    def place(self, local: Tensor) -> int | None:
+        """Where it starts, in bytes, on a scale that shows overlap. None for an array with no memory of its own."""
+
     def is_plain(self, local: Tensor) -> bool:
         """Whether the memory at its address is all there is to it."""
 

@@ -10,15 +10,21 @@ from steprule.rules import RULES, Rule
 RULE = "rule"
 # What such a group takes from the constructor, beside the engine's options.
 INHERITED = ("convention", "maximize", "max_grad_value")
-_DECOUPLED = "decoupled_weight_decay"
 
 
 @cache
-def _usual(rule: Rule) -> dict[str, float]:
+def _usual(rule: Rule) -> dict[str, object]:
     """Its defaults for the numbers that Muon has too. Each is a new object, so that `is` tells it from a user's."""
     defaults = rule.defaults("torch")
-    shared = (name for name in RULES["muon"].numbers if isinstance(defaults.get(name), int | float))
-    return {name: float(repr(defaults[name])) for name in shared}
+    shared = {name: defaults[name] for name in RULES["muon"].numbers if defaults.get(name) is not None}
+    return {name: (*value,) if isinstance(value, tuple) else float(repr(value)) for name, value in shared.items()}
+
+
+def _fixed_switches(rule: Rule) -> dict[str, object]:
+    """Its switches that Muon has too, and on which its conventions agree."""
+    first, *others = map(rule.defaults, rule.conventions)
+    shared = (name for name in RULES["muon"].switches if name in first and name not in INHERITED)
+    return {name: first[name] for name in shared if all(other[name] == first[name] for other in others)}
 
 
 def beside_muon(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,8 +34,7 @@ def beside_muon(settings: Mapping[str, Any]) -> dict[str, Any]:
     """
     group = {RULE: "adamw", **settings}
     rule = rule_of(group, RULES["muon"])
-    decoupled = {each[_DECOUPLED] for each in rule.conventions.values()}
-    return {**_usual(rule), **({_DECOUPLED: decoupled.pop()} if len(decoupled) == 1 else {}), **group}
+    return {**_usual(rule), **_fixed_switches(rule), **group}
 
 
 def without_usual(group: Mapping[str, Any], rule: Rule) -> dict[str, Any]:

@@ -59,6 +59,8 @@ class NumpyArrays:
     def address(self, local: np.ndarray) -> int:
         return local.ctypes.data
 
+    place = address
+
     def is_plain(self, local: np.ndarray) -> bool:
         return type(local) is np.ndarray
 

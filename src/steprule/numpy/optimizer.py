@@ -204,6 +204,7 @@ class Optimizer(Averaging):
             group.setdefault("updates", 0)
         self.param_groups, self.state = groups, {position: state for position, state in enumerate(states) if state}
         self._note_order(params)
+        self._engine.plan = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the optimizer's state and settings, but not the weights or a schedule, to one .npz file."""

@@ -9,11 +9,11 @@ from typing import Any
 from steprule.graph.leaves import Setting
 from steprule.graph.shapes import ELEMENT
 from steprule.graph.slopes import largest_size, slope
-from steprule.graph.symbols import Symbol, leaf, ordered
+from steprule.graph.symbols import Symbol, leaf, lift, ordered
 from steprule.rules.slot import SLOWEST_IN_8_BITS, SLOWEST_IN_BFLOAT16, Slot
 from steprule.rules.variant import Variant
 
-_T, _WEIGHT = leaf("t"), leaf("p", ELEMENT)
+_T, _WEIGHT, _RESOLUTION = leaf("t"), leaf("p", ELEMENT), leaf("resolution")
 # A rate that follows `t` is taken at the slowest of these.
 _STEPS = tuple(10.0**power for power in range(10))
 
@@ -24,18 +24,23 @@ def with_demanding_slots(variant: Variant, settings: Mapping[str, Any]) -> Varia
     delicate = {name for name, slot in slots.items() if slot.delicate_when and slot.delicate_when(settings)}
     slow = set()
     undeclared = {name for name in variant.switched_on if _declares_nothing(slots[name])}
-    for each in variant.for_each_ndim() if undeclared else ():
-        new = {name: value for name, value in each.traced_alone()[1].items() if slots[name].may_be_compact}
+    for each in variant.for_each_ndim():
+        change, traced = each.traced_alone()
+        new = {name: value for name, value in traced.items() if slots[name].may_be_compact}
         signed = {name: value for name, value in new.items() if slots[name].kind == "signed"}
+        # A declaration gives more bits, but only a floor of `h.resolution` keeps their noise from being the divisor.
+        if not any(slots[name].cancels for name in new) or _RESOLUTION not in set(ordered([change])):
+            slow.update(_in_small_differences([change, *new.values()], new))
         for name in undeclared & new.keys():
             delicate.update(_in_running_maximum(name, new))
         for name in undeclared & signed.keys():
+            delicate.update(_in_chain(name, signed))
             retention = math.inf if _is_weight(signed[name], settings) else _retention(name, signed, settings)
             if retention > SLOWEST_IN_8_BITS:
                 delicate.add(name)
             if retention > SLOWEST_IN_BFLOAT16:
                 slow.add(name)
-    return replace(variant, delicate=frozenset(delicate), slow=frozenset(slow))
+    return replace(variant, delicate=frozenset(delicate | slow), slow=frozenset(slow))
 
 
 def _declares_nothing(slot: Slot) -> bool:
@@ -49,6 +54,26 @@ def _in_running_maximum(name: str, new: Mapping[str, Symbol]) -> Iterator[str]:
             read = set(ordered(symbol.args))
             if others := [other for other in new if other != name and leaf(other, ELEMENT) in read]:
                 yield from (name, *others)
+
+
+def _in_small_differences(outputs: list[Symbol], new: Mapping[str, Symbol]) -> Iterator[str]:
+    """The slots on the two sides of a difference that is under a root or in a divisor, as in a variance."""
+    sensitive = [symbol.args[-1] for symbol in ordered(outputs) if symbol.op in ("sqrt", "div", "ratio")]
+    sensitive += [symbol.args[0] for symbol in ordered(outputs) if symbol.op == "pow"]
+    values = set(new.values())
+    for symbol in ordered(sensitive, stop_at=values):
+        if symbol.op == "sub" and symbol not in values:
+            sides = [set(ordered([arg], stop_at=values)) for arg in symbol.args]
+            left, right = ({name for name in new if {new[name], leaf(name, ELEMENT)} & side} for side in sides)
+            if left and right and left != right:
+                yield from left | right
+
+
+def _in_chain(name: str, signed: Mapping[str, Symbol]) -> Iterator[str]:
+    """This slot and those made from it, as a moment of differences is. Their values cancel, but their errors add up."""
+    for other, value in signed.items():
+        if other != name and slope(value, leaf(name, ELEMENT)) is not lift(0):
+            yield from (name, other)
 
 
 def _retention(name: str, signed: Mapping[str, Symbol], settings: Mapping[str, Any]) -> float:

@@ -5,7 +5,7 @@ from steprule.graph.symbols import Symbol
 from steprule.storage.bits import to_int, to_real
 
 _GOLDEN = 0x9E3779B1
-# The key of a number that is added to a stochastic weight's POSITION, so that each run has noise of its own.
+# The key of a number that is added to the POSITION of a weight that is rounded at random.
 SEED = "rounding_seed"
 # A seed is below this, which keeps that sum inside 32 bits. Until the first real step it is UNDRAWN.
 SEEDS, UNDRAWN = 2**24, -1

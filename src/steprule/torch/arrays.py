@@ -90,6 +90,15 @@ class TorchArrays:
     def address(self, local: Tensor) -> int:
         return local.data_ptr()
 
+    def place(self, local: Tensor) -> int | None:
+        if TORCH.is_wrapper(local) or not _has_memory(local):
+            return None
+        if local.is_cpu or local.is_cuda:
+            return local.data_ptr()
+        # On Apple's GPUs, a pointer only names a buffer. So each buffer gets 64 GB of the scale.
+        buffer = local.untyped_storage().data_ptr() // 16 % 2**26
+        return buffer * 2**36 + int(local.storage_offset()) * local.itemsize
+
     def is_plain(self, local: Tensor) -> bool:
         return (
             type(local) in PLAIN_TYPES

@@ -37,7 +37,7 @@ _WRITERS: dict[str, Writer] = {
     "minimum": torch.clamp_max,
     **SCALED_SUMS,
     "quiet_nan": lambda x, out: torch.nan_to_num(x, math.nan, math.inf, -math.inf, out=out),
-    "arange": lambda out: torch.arange(out.numel(), out=out.view(-1)),
+    "arange": lambda out: torch.arange(out.numel(), out=out.view(-1), device=out.device),
     "sum": lambda x, out: torch.sum(x.view(-1), 0, keepdim=True, out=out),
     "block_sum": lambda x, out: torch.sum(x, 1, out=out),
     "block_max": lambda x, out: torch.amax(x, 1, keepdim=True, out=out).clamp_min_(0),

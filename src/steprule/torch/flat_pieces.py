@@ -1,4 +1,4 @@
-"""Notices a wrapper, such as DeepSpeed's ZeRO, that has put pieces of flat buffers in the parameters' place."""
+"""Notices a wrapper, such as DeepSpeed, that has put copies or pieces of flat buffers in the parameters' place."""
 
 import weakref
 from collections.abc import Iterable
@@ -11,24 +11,31 @@ class FlatPieces:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
-        # Sizes by identity. A reference would keep a replaced weight alive, and `swap_tensors` refuses a weak one.
-        self._given: dict[int, torch.Size] = {}
-        self._given_only_vectors = True
+        # Identities, which the model keeps in use. `swap_tensors` would refuse even a weak reference.
+        self._given: set[int] = set()
+        self._given_only_vectors = self._given_only_parameters = True
 
     def note_given(self, params: Iterable[torch.Tensor]) -> None:
         for param in params:
-            self._given[id(param)] = param.size()
+            self._given.add(id(param))
             self._given_only_vectors &= param.ndim == 1
+            self._given_only_parameters &= isinstance(param, torch.nn.Parameter)
 
     def includes(self, param: torch.Tensor) -> bool:
-        optimizer = self._optimizer()
-        if optimizer is None or not self._is_new_vector(param):
+        if param.ndim != 1 or id(param) in self._given:
             return False
-        members = [group["params"] for group in optimizer.param_groups]
-        if self._given_only_vectors and sum(map(len, members)) >= len(self._given):
+        held = self._replacements()
+        if self._given_only_vectors and len(held) >= len(self._given):
             return False
-        return all(self._is_new_vector(each) for params in members for each in params)
+        return bool(held) and all(each.ndim == 1 for each in held)
 
-    def _is_new_vector(self, param: torch.Tensor) -> bool:
-        # A piece may have the identity of a parameter that has been freed. A lazy parameter began empty.
-        return param.ndim == 1 and self._given.get(id(param)) not in (param.size(), (0,))
+    def holds_only_copies(self) -> bool:
+        """Whether a model's parameters have all given way to tensors that no model holds, as master weights are."""
+        held = self._replacements() if self._given_only_parameters else []
+        return bool(held) and not any(isinstance(each, torch.nn.Parameter) for each in held)
+
+    def _replacements(self) -> list[torch.Tensor]:
+        """All that the groups hold, if none of it was given."""
+        optimizer = self._optimizer()
+        held = [param for group in optimizer.param_groups for param in group["params"]] if optimizer else []
+        return held if self._given.isdisjoint(map(id, held)) else []

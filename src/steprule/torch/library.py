@@ -14,9 +14,13 @@ Operand = torch.Tensor | float
 
 class TorchLibrary(ArrayLibrary):
     def device_of(self, x: torch.Tensor) -> Device | None:
-        # What a view of a wrapper subclass is, is up to the subclass. Lazy devices have no real views.
-        is_wrapper = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        return None if is_wrapper or x.device.type not in ("cpu", "cuda", "mps", "xpu") else _device(x.device)
+        # Autograd refuses operations that write into a buffer.
+        return None if self.is_wrapper(x) or torch.is_grad_enabled() else _device(x.device)
+
+    def is_wrapper(self, x: torch.Tensor) -> bool:
+        """What a view of such a subclass is, is up to the subclass. Lazy devices have no real views either."""
+        has_own_operations = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return has_own_operations or x.device.type not in ("cpu", "cuda", "mps", "xpu")
 
     def strides(self, x: torch.Tensor) -> tuple[int, ...]:
         return x.stride()

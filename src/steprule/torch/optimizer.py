@@ -313,6 +313,11 @@ class RuleOptimizer(Averaging, torch.optim.Optimizer):
                 "averaged weights cannot be shown inside ZeroRedundancyOptimizer, where each rank has only its share "
                 "of the average. Shard with FSDP instead"
             )
+        if self._flat_pieces.holds_only_copies():
+            raise RuntimeError(
+                "averaged weights cannot be shown, because a wrapper such as DeepSpeed has replaced the parameters "
+                "by copies, which the model does not use. Keep the model in float32, or use fully_shard (FSDP2)"
+            )
         return replacing_weights(all_params(self.param_groups))
 
     def __getstate__(self) -> dict[str, Any]:

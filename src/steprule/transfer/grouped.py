@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 import steprule
+from steprule.engine.averaging import Averaging
 from steprule.engine.ema import ema_decay_of
 from steprule.engine.options import SHOWS_AVERAGE
 from steprule.engine.several_rules import rule_of
+from steprule.engine.state.averaged import in_other_mode
 from steprule.program import STEP
 from steprule.rules import RULES, Rule
 from steprule.transfer.matching import Convert, Match, matched
 from steprule.transfer.run import SEVERAL_RULES, Parameter, Run, portable, warn_of_subclass
+
+_HOLDS_AVERAGE = "the parameters hold their average: call the optimizer's train() before you move the run"
 
 
 def from_torch(optimizer: Any, *, updates: int | None = None) -> Run:
@@ -116,13 +120,15 @@ def _read(
         raise ValueError(f"{SEVERAL_RULES}: use its state_dict() instead")
     if any(ema_decay_of(rule, group) is not None for group in optimizer.param_groups):
         warnings.warn("ema_decay and its average of the weights do not travel with the run", stacklevel=3)
+    if isinstance(optimizer, Averaging) and in_other_mode(optimizer._averaged(), should_show_average=False):
+        raise ValueError(_HOLDS_AVERAGE)
     parameters: list[Parameter] = []
     # torch's SGD tells only whether it has stepped.
     updates = int(any(saved["state"].values())) if updates is None else updates
     keys = [slot.key for slot in rule.state.values()]
     for live, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         if group.get(SHOWS_AVERAGE):
-            raise ValueError("the parameters hold their average: call the optimizer's train() before you move the run")
+            raise ValueError(_HOLDS_AVERAGE)
         settings, names = portable(rule, group), group.get("param_names")
         for index, (param, position) in enumerate(zip(live["params"], group["params"], strict=True)):
             state = saved["state"].get(position, {})

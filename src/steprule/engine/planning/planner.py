@@ -73,7 +73,7 @@ class Planner:
             else:
                 self._install(entry, new, inputs.state)
             self._make_scratch(entry)
-        self._give_seeds([entry for entry in entries if entry.route.program.stochastic_weight], inputs)
+        self._give_seeds([entry for entry in entries if entry.route.program.has_seed], inputs)
         return Plan(self._host, self._groups, inputs, entries, duplicates, former)
 
     def _give_seeds(self, entries: list[Entry], inputs: StepInputs) -> None:
@@ -170,10 +170,11 @@ class Planner:
     def _separate_overlapping(self, entries: list[Entry]) -> None:
         """Weights that share memory are stepped one after another, as torch's loop does."""
         arrays = self._host.arrays
-        plain = [each for each in entries if each.route.path != "array" or arrays.is_plain(arrays.local(each.param))]
-        starts = np.array([arrays.address(arrays.local(entry.param)) for entry in plain], np.int64)
-        for at in overlapping(starts, np.array([entry.span for entry in plain], np.int64)):
-            entry = plain[at]
+        places = [arrays.place(arrays.local(entry.param)) for entry in entries]
+        starts = np.array([place or 0 for place in places], np.int64)
+        spans = np.array([entry.span if place else 0 for entry, place in zip(entries, places, strict=True)], np.int64)
+        for at in overlapping(starts, spans):
+            entry = entries[at]
             entry.route.path, entry.route.reason = "array", "its memory meets another parameter's"
             entry.shares_memory = True
 

@@ -1,4 +1,4 @@
-"""Draws the rounding seeds of stochastic weights from the weights and gradients of their first step.
+"""Draws the rounding seeds of 16-bit weights from the values and gradients of their first step.
 
 Noise that followed from the count alone would move the same elements under each new optimizer, as in the rounds of
 federated averaging. Replicas have equal weights and gradients, so they draw equal seeds.
@@ -15,13 +15,16 @@ from steprule.engine.planning.entry import Entry
 from steprule.engine.planning.gradients import Handling
 from steprule.storage.bits import ITEM_BYTES
 from steprule.storage.noise import SEED, SEEDS, UNDRAWN
+from steprule.storage.weights import REMAINDER
 
 # They give each place in a vector a 16-bit factor of its own.
 _SPREAD, _PRIME = 40503, 65521
+# Of a longer vector only some places get a factor, which bounds the temporaries.
+_MOST_PLACES = 2**16
 
 
 def is_undrawn(entry: Entry) -> bool:
-    return entry.route.program.stochastic_weight and float(entry.state[SEED]) == UNDRAWN
+    return entry.route.program.has_seed and float(entry.state[SEED]) == UNDRAWN
 
 
 def draw_seeds(host: Host, entries: Sequence[Entry], grads: Sequence[Tensor | None]) -> None:
@@ -39,7 +42,7 @@ def draw_seeds(host: Host, entries: Sequence[Entry], grads: Sequence[Tensor | No
 
 
 def _checksum(host: Host, entry: Entry, grad: Tensor | None) -> int:
-    sources = [host.arrays.local(entry.param)]
+    sources = [host.arrays.local(each) for each in (entry.param, entry.state.get(REMAINDER)) if each is not None]
     if grad is not None:
         is_rows = entry.handling is Handling.LAZY_ROWS
         sources.append(host.gradients.sparse_rows(grad)[1] if is_rows else host.gradients.dense(entry.param, grad))
@@ -54,7 +57,9 @@ def _digests(arrays: Arrays, local: Tensor) -> list[int]:
     axes = (0, tuple(range(1, bits.ndim))) if bits.ndim > 1 else ()
     digests = []
     for sums in [xp.sum(bits, axis=each, dtype=getattr(xp, integers)) for each in axes] or [bits]:
-        vector = sums.reshape(-1)
+        whole = sums.reshape(-1)
+        vector = whole[:: len(whole) // _MOST_PLACES + 1]
         places = xp.arange(1, len(vector) + 1, dtype=xp.int64, device=vector.device)
-        digests.append(xp.sum(vector * (places * _SPREAD % _PRIME + 1)).item())
+        digest = xp.sum(vector * (places * _SPREAD % _PRIME + 1)) + xp.sum(whole, dtype=whole.dtype)
+        digests.append(digest.item())
     return digests

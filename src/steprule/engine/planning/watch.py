@@ -20,7 +20,7 @@ class Watch:
         layouts = self._probe.layouts(arrays)
         is_probed = layouts != UNUSABLE
         self._is_probed, self._is_other = is_probed.tolist(), (~is_probed).tolist()
-        self._has_others = any(self._is_other)
+        self._has_others, self._pinned_others = any(self._is_other), sum(self._is_other[:pinned])
         self._signatures = self._signatures_of_others(arrays)
         self._found = np.stack([np.zeros_like(layouts[is_probed]), layouts[is_probed]])
         self._scan(list(compress(arrays, self._is_probed)))
@@ -44,5 +44,6 @@ class Watch:
         return self._probe.scan([], [], arrays, 0, self._found) != STALE
 
     def _signatures_of_others(self, arrays: list[Tensor]) -> list[object]:
-        strides = self._host.arrays.library.strides
-        return [(type(x), x.shape, x.dtype, x.device, strides(x)) for x in compress(arrays, self._is_other)]
+        strides, others = self._host.arrays.library.strides, list(compress(arrays, self._is_other))
+        places = map(self._host.arrays.place, others[: self._pinned_others])
+        return [*((type(x), x.shape, x.dtype, x.device, strides(x)) for x in others), *places]

@@ -57,7 +57,7 @@ def _first_state(host: Host, program: Program, path: Path, param: Tensor, settin
             state[array.key] = host.state.counter(first, weight, path)
         else:
             state[array.key] = arrays.wrap(filled_for(arrays, array, weight, first), param, array.varies)
-    if program.stochastic_weight:
+    if program.has_seed:
         state[SEED] = host.state.counter(UNDRAWN, weight, "cpu")
     return state
 
@@ -161,7 +161,7 @@ class _Fitting:
 
     def _note_seed(self) -> None:
         seed = self._new.pop(SEED, None)
-        if self._program.stochastic_weight:
+        if self._program.has_seed:
             if seed is None:
                 # A run that began without one goes on as it was.
                 seed = 0 if self._new[STEP.key] > 0 else UNDRAWN

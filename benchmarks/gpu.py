@@ -85,6 +85,14 @@ def print_costs() -> None:
         print_row([title, *launches_and_waits(title), *first])
 
 
+def run_tests() -> bool:
+    """Most of their time goes into compiling kernels, so they take a process for each core."""
+    command = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", "-n", "auto", "--maxschedchunk", "4"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=sys.stderr)
+    print("\nThe tests passed." if done.returncode == 0 else "\nSOME TESTS FAILED.", flush=True)
+    return done.returncode == 0
+
+
 def measure(shapes: list[str], seconds: float) -> list[dict[str, object]]:
     return [
         {"suite": name, **asdict(cell), "speedup": cell.speedup}
@@ -106,12 +114,10 @@ def main() -> None:
         print(f"{time_first_step(arguments.first_step):.1f}")
         return
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}", flush=True)
-    if not arguments.skip_tests:
-        subprocess.run(
-            [sys.executable, "-m", "pytest", "--gpu", "-q", "-n", "auto"], cwd=ROOT, stdout=sys.stderr, check=True
-        )
+    have_passed = arguments.skip_tests or run_tests()
     print_tables([measure(arguments.shapes, arguments.seconds) for _ in range(RUNS)])
     print_costs()
+    sys.exit(0 if have_passed else "Some tests failed.")
 
 
 if __name__ == "__main__":

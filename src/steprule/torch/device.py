@@ -58,7 +58,7 @@ class TorchDevice(Device):
         super().__init__(library)
         self._device, self._is_cpu = device, device.type == "cpu"
         self.avoids_where = self._is_cpu
-        self.longest_piece, self.cost_of_a_call = (2**18, 2**11) if self._is_cpu else (2**24, 2**19)
+        self.longest_piece, self.cost_of_a_call = (2**19, 2**13) if self._is_cpu else (2**24, 2**19)
 
     def queue(self) -> Hashable:
         return torch.accelerator.current_stream(self._device) if self._device.type in ("cuda", "xpu") else None

@@ -22,7 +22,7 @@ def with_demanding_slots(variant: Variant, settings: Mapping[str, Any]) -> Varia
     """The variant, with its `delicate` and `slow` slots under these settings."""
     slots = variant.rule.state
     delicate = {name for name, slot in slots.items() if slot.delicate_when and slot.delicate_when(settings)}
-    slow = set()
+    slow: set[str] = set()
     undeclared = {name for name in variant.switched_on if _declares_nothing(slots[name])}
     for each in variant.for_each_ndim():
         change, traced = each.traced_alone()

@@ -376,7 +376,7 @@ def test_explain():
         "group 0: NAdam, convention 'keras', 4,224 bytes of state",
         "  1 tensor, 512 elements: fused CPU kernel (dense CPU tensors); float32 weights, float32 state",
         "  1 tensor, 12 elements: array path (a view with gaps); float32 weights, float32 state",
-        "group 1: NAdam, convention 'keras', 816 bytes of state",
+        "group 1: NAdam, convention 'keras', 824 bytes of state",
         "  1 tensor, 256 elements: fused CPU kernel (dense CPU tensors); float16 weights + int8 remainder, int8 state",
     ]
 

@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-slow test-gpu test-arm test-installs bench
+.PHONY: demo test test-exhaustive lint test-slow test-gpu test-arm test-installs bench
 
 # `make demo DATA=folder` trains on MNIST in place of the digits.
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(DATA)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --part quick
+
+test-exhaustive: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile --part exhaustive
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

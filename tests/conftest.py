@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 
 import pytest
+from sampling import quick_cases
 
 GPU_FOLDERS = ("kernels", "rules", "storage", "engine", "torch_front")
 
@@ -12,10 +13,12 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the Triton kernels on a CUDA device")
     parser.addoption("--self-check", action="store_true", help="check each Triton kernel first, as --gpu always does")
     parser.addoption("--slow", action="store_true", help="also run the tests that need minutes, or 12 GB of memory")
+    parser.addoption("--part", choices=("quick", "exhaustive"), help="a sample of each table of cases, or all the rest")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and runs only with --gpu")
+    config.addinivalue_line("markers", "exhaustive: left out of make test, which has a quicker test of its kind")
     config.addinivalue_line("markers", "slow: runs only with --slow")
     # A kernel that fails its check must fail the test, which would otherwise pass on the array path.
     config.addinivalue_line("filterwarnings", "error:.*Triton kernels failed their check")
@@ -46,6 +49,10 @@ def pytest_collection_modifyitems(config, items):
         for marker in ("gpu", "slow"):
             if item.get_closest_marker(marker) and not config.getoption(marker):
                 item.add_marker(pytest.mark.skip(reason=f"run make test-{marker}"))
+    if part := config.getoption("--part"):
+        quick = quick_cases(items)
+        config.hook.pytest_deselected(items=[item for item in items if (item in quick) != (part == "quick")])
+        items[:] = [item for item in items if (item in quick) == (part == "quick")]
 
 
 @pytest.fixture(params=["cpu", "array", "triton"])

@@ -10,12 +10,17 @@ import numpy as np
 import torch
 from recurrences import shape_for
 
-ELEMENTWISE = (
-    "SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adamax", "NAdam", "NAdamax", "RAdam", "Adadelta", "ASGD", "Rprop",
-    "Lion", "Ftrl", "ScheduleFreeAdamW",
-)  # fmt: skip
+from steprule import RULES
+from steprule.program import Program
+
 # All but SparseAdam, which takes no dense gradient in torch.
-NAMES = (*ELEMENTWISE, "Lamb", "Adafactor", "Muon")
+_RULES = [rule for rule in RULES.values() if rule.name != "SparseAdam"]
+NAMES = tuple(rule.name for rule in _RULES)
+ELEMENTWISE = tuple(
+    rule.name
+    for rule in _RULES
+    if Program(rule.variant(rule.settings("torch", {})), "float32", "float32", "float32").is_elementwise
+)
 
 # Every optimizer with every option that changes its kernel.
 VARIANTS = [

@@ -16,7 +16,12 @@ def code_in(page):
     return "\n".join(map(textwrap.dedent, blocks))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
+def as_case(page):
+    """Each page starts a process, and some import several frameworks."""
+    return pytest.param(page, id=page.name, marks=() if page.name == "README.md" else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if code_in(page)])
 def test_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(f"{code_in(page)}\nprint('reached the end')\n", encoding="utf-8")
     assert "reached the end" in python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)

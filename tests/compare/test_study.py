@@ -185,6 +185,7 @@ def test_a_built_in_rule_without_a_row_or_betas_or_epsilon_can_enter(tmp_path, m
     assert "steprule.numpy.from_rule(steprule.RULES['plain'])(params, lr=" in result.code
 
 
+@pytest.mark.exhaustive
 def test_every_built_in_rule_can_enter_under_every_preset(tmp_path):
     def task(trial):
         weights = np.ones((2, 2))

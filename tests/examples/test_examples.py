@@ -51,6 +51,7 @@ def test_the_trainer_examples():
     )
 
 
+@pytest.mark.exhaustive
 def test_muon_with_adamw_learns_a_text_in_compact_formats(monkeypatch, capsys):
     windows = (torch.arange(40)[:, None] + torch.arange(muon_treebank.CONTEXT + 1)) % 40
     monkeypatch.setattr(muon_treebank, "read_windows", lambda folder: (windows, windows))

@@ -6,16 +6,22 @@ import sys
 from pathlib import Path
 
 import pytest
+from nested import report_cases
 
 FILES = ("on_one_backend.py", "real_programs.py", "stored_files.py", "moving_average.py", "muon.py")
 CHECKS = [Path(__file__).with_name(name) for name in FILES]
 
 
-@pytest.mark.parametrize("name", ["torch", "jax", "tensorflow"])
-def test_keras_on(name):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *CHECKS]
-    result = subprocess.run(command, env={**os.environ, "KERAS_BACKEND": name}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+EXHAUSTIVE = pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize("part", ["quick", pytest.param("exhaustive", marks=EXHAUSTIVE)])
+@pytest.mark.parametrize("name", ["torch", *(pytest.param(name, marks=EXHAUSTIVE) for name in ("jax", "tensorflow"))])
+def test_keras_on(name, part, subtests, tmp_path):
+    report = tmp_path / "report.xml"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--part={part}", f"--junitxml={report}"]
+    run = subprocess.run([*command, *CHECKS], env=os.environ | {"KERAS_BACKEND": name}, capture_output=True, text=True)
+    report_cases(subtests, run, [report])
 
 
 @pytest.mark.parametrize(("missing", "advice"), [("keras", "'keras' extra"), ("tensorflow", "set KERAS_BACKEND")])

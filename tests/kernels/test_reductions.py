@@ -43,6 +43,7 @@ def test_tensors_of_every_rank(backend, name, dtype, allowed):
 
 
 @every_rule
+@pytest.mark.exhaustive
 def test_totals_that_cross_chunks(backend, name):
     # Long rows, long columns, and a stack whose matrices begin just before the end of a chunk.
     shapes = [(2, 17000), (2500, 7), (3, 127, 129), (3, 45, 96), (2, 300, 33)]

@@ -15,13 +15,12 @@ pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton has no b
 TARGETS = ("sm_70", "sm_75", "sm_80", "sm_90", "gfx942", "gfx1100")
 FORMATS = [("float64", "float64"), ("float32", "bfloat16"), ("float16", "float32"), ("bfloat16", "int8")]
 # Rules and formats are traced apart, so each rule takes a format and a target in turn. 8-bit state is slow to compile.
-QUICK = [
+IN_TURN = [
     *((name, *FORMATS[at % 3], "update", TARGETS[(at + at // 6) % 6]) for at, name in enumerate(ELEMENTWISE)),
     ("SGD", "float32", "int8", "update", "sm_75"),
     ("Muon", "float32", "float32", "update", "gfx942"),
     ("Adafactor", "float32", "float32", "update", "sm_90"),
     ("AdamW", "float32", "float32", "update", "sm_90"),
-    ("AdamW", "bfloat16", "float32", "update", "sm_90"),
     ("AdamW", "bfloat16", "int8", "update", "sm_90"),
     ("AdamW", "bfloat16", "float32", "measurement", "sm_90"),
     ("AdamW", "float32", "float32", "accumulation", "sm_80"),
@@ -47,7 +46,12 @@ def check(cases):
 
 
 def test_aligned_arrays_get_wide_accesses_and_plain_formats_no_barrier():
-    check(QUICK)
+    check([("AdamW", "bfloat16", "float32", "update", "sm_90")])
+
+
+@pytest.mark.exhaustive
+def test_so_it_is_for_each_rule_format_and_target():
+    check(IN_TURN)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 def report_cases(subtests, run, reports):
     """`run` has ended, and has left a JUnit report for each of its processes."""
-    output, outcomes = run.stdout + run.stderr, {}
+    outcomes = {}
     for report in filter(lambda path: path.exists(), reports):
         for case in ElementTree.parse(report).iter("testcase"):
             outcomes.setdefault(f"{case.get('classname').rpartition('.')[2]}::{case.get('name')}", []).extend(case)
@@ -17,4 +17,5 @@ def report_cases(subtests, run, reports):
                 pytest.fail(failures[0], pytrace=False)
             if skips := [each.get("message") for each in found if each.tag == "skipped"]:
                 pytest.skip(skips[0])
-    assert outcomes and run.returncode == 0 and all(report.exists() for report in reports), output[-5000:]
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert outcomes and run.stdout.count(" passed") == len(reports), run.stdout

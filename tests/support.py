@@ -11,16 +11,10 @@ import torch
 from recurrences import shape_for
 
 from steprule import RULES
-from steprule.program import Program
 
 # All but SparseAdam, which takes no dense gradient in torch.
-_RULES = [rule for rule in RULES.values() if rule.name != "SparseAdam"]
-NAMES = tuple(rule.name for rule in _RULES)
-ELEMENTWISE = tuple(
-    rule.name
-    for rule in _RULES
-    if Program(rule.variant(rule.settings("torch", {})), "float32", "float32", "float32").is_elementwise
-)
+NAMES = tuple(rule.name for rule in RULES.values() if rule.name != "SparseAdam")
+ELEMENTWISE = tuple(name for name in NAMES if name not in ("Lamb", "Adafactor", "Muon"))
 
 # Every optimizer with every option that changes its kernel.
 VARIANTS = [

@@ -12,14 +12,18 @@ FILES = ("on_one_backend.py", "real_programs.py", "stored_files.py", "moving_ave
 CHECKS = [Path(__file__).with_name(name) for name in FILES]
 
 
-EXHAUSTIVE = pytest.mark.exhaustive
-
-
-@pytest.mark.parametrize("part", ["quick", pytest.param("exhaustive", marks=EXHAUSTIVE)])
-@pytest.mark.parametrize("name", ["torch", *(pytest.param(name, marks=EXHAUSTIVE) for name in ("jax", "tensorflow"))])
-def test_keras_on(name, part, subtests, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        pytest.param("torch", ["--part=quick"], id="torch, quick"),
+        pytest.param("torch", ["--part=exhaustive"], id="torch, the rest", marks=pytest.mark.exhaustive),
+        pytest.param("jax", [], id="jax", marks=pytest.mark.exhaustive),
+        pytest.param("tensorflow", [], id="tensorflow", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_keras_on(name, options, subtests, tmp_path):
     report = tmp_path / "report.xml"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--part={part}", f"--junitxml={report}"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options, f"--junitxml={report}"]
     run = subprocess.run([*command, *CHECKS], env=os.environ | {"KERAS_BACKEND": name}, capture_output=True, text=True)
     report_cases(subtests, run, [report])
 
